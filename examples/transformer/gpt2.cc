@@ -1,0 +1,115 @@
+#include "lockstep/examples/transformer/gpt2.h"
+
+#include <cmath>
+#include <cstdint>
+#include <optional>
+
+namespace transformer {
+namespace {
+
+at::Tensor normal_matrix(std::int64_t rows, std::int64_t columns, double weight_std) {
+  return torch::empty({rows, columns}).normal_(0, weight_std);
+}
+
+torch::nn::Embedding embedding(std::int64_t rows, const Gpt2Config& config) {
+  return torch::nn::Embedding::from_pretrained(
+      normal_matrix(rows, config.n_embd, config.initializer_range),
+      torch::nn::EmbeddingFromPretrainedOptions().freeze(false));
+}
+
+torch::nn::LayerNorm layer_norm(const Gpt2Config& config) {
+  return torch::nn::LayerNorm(
+      torch::nn::LayerNormOptions({config.n_embd}).eps(config.layer_norm_epsilon));
+}
+
+// Each block adds two such projections to the residual stream, whose variance should not grow with
+// the depth.
+Conv1D residual_projection(std::int64_t inputs, const Gpt2Config& config) {
+  const double additions = 2 * static_cast<double>(config.n_layer);
+  return Conv1D(inputs, config.n_embd, config.initializer_range / std::sqrt(additions));
+}
+
+std::int64_t mlp_width(const Gpt2Config& config) {
+  return config.n_inner.value_or(4 * config.n_embd);
+}
+
+}  // namespace
+
+Conv1DImpl::Conv1DImpl(std::int64_t inputs, std::int64_t outputs, double weight_std)
+    : weight(register_parameter("weight", normal_matrix(inputs, outputs, weight_std))),
+      bias(register_parameter("bias", torch::zeros({outputs}))) {}
+
+at::Tensor Conv1DImpl::forward(const at::Tensor& x) {
+  return torch::addmm(bias, x.flatten(0, 1), weight).view({x.size(0), x.size(1), -1});
+}
+
+Gpt2AttentionImpl::Gpt2AttentionImpl(const Gpt2Config& config)
+    : config(config),
+      c_attn(register_module("c_attn",
+                             Conv1D(config.n_embd, 3 * config.n_embd, config.initializer_range))),
+      c_proj(register_module("c_proj", residual_projection(config.n_embd, config))) {
+  TORCH_CHECK(config.n_head > 0 && config.n_embd % config.n_head == 0, "n_head (", config.n_head,
+              ") must divide n_embd (", config.n_embd, ")");
+}
+
+at::Tensor Gpt2AttentionImpl::forward(const at::Tensor& x) {
+  const auto by_head = [&](const at::Tensor& part) {
+    return part.view({x.size(0), x.size(1), config.n_head, -1}).transpose(1, 2);
+  };
+  const auto qkv = c_attn(x).split(config.n_embd, /*dim=*/2);
+  const at::Tensor heads = torch::scaled_dot_product_attention(
+      by_head(qkv[0]), by_head(qkv[1]), by_head(qkv[2]), /*attn_mask=*/std::nullopt,
+      is_training() ? config.attn_pdrop : 0, /*is_causal=*/true);
+  return torch::dropout(c_proj(heads.transpose(1, 2).flatten(2)), config.resid_pdrop,
+                        is_training());
+}
+
+Gpt2MlpImpl::Gpt2MlpImpl(const Gpt2Config& config)
+    : config(config),
+      c_fc(register_module("c_fc",
+                           Conv1D(config.n_embd, mlp_width(config), config.initializer_range))),
+      c_proj(register_module("c_proj", residual_projection(mlp_width(config), config))) {}
+
+at::Tensor Gpt2MlpImpl::forward(const at::Tensor& x) {
+  return torch::dropout(c_proj(torch::gelu(c_fc(x), "tanh")), config.resid_pdrop, is_training());
+}
+
+Gpt2BlockImpl::Gpt2BlockImpl(const Gpt2Config& config)
+    : ln_1(register_module("ln_1", layer_norm(config))),
+      attn(register_module("attn", Gpt2Attention(config))),
+      ln_2(register_module("ln_2", layer_norm(config))),
+      mlp(register_module("mlp", Gpt2Mlp(config))) {}
+
+at::Tensor Gpt2BlockImpl::forward(const at::Tensor& x) {
+  const at::Tensor attended = x + attn(ln_1(x));
+  return attended + mlp(ln_2(attended));
+}
+
+Gpt2BackboneImpl::Gpt2BackboneImpl(const Gpt2Config& config)
+    : config(config),
+      wte(register_module("wte", embedding(config.vocab_size, config))),
+      wpe(register_module("wpe", embedding(config.n_positions, config))),
+      h(register_module("h", torch::nn::ModuleList())),
+      ln_f(register_module("ln_f", layer_norm(config))) {
+  for (std::int64_t layer = 0; layer < config.n_layer; ++layer) h->push_back(Gpt2Block(config));
+}
+
+at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens) {
+  TORCH_CHECK(tokens.dim() == 2 && tokens.size(1) <= config.n_positions,
+              "expected [batch, length] tokens of length at most ", config.n_positions,
+              ", but got ", tokens.sizes());
+  const at::Tensor positions = torch::arange(tokens.size(1), tokens.options());
+  at::Tensor x = torch::dropout(wte(tokens) + wpe(positions), config.embd_pdrop, is_training());
+  for (const auto& block : *h) x = block->as<Gpt2Block>()->forward(x);
+  return ln_f(x);
+}
+
+Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
+    : transformer(register_module("transformer", Gpt2Backbone(config))) {}
+
+at::Tensor Gpt2Impl::forward(const at::Tensor& tokens) {
+  // The head is tied to the token embedding.
+  return torch::linear(transformer(tokens), transformer->wte->weight);
+}
+
+}  // namespace transformer

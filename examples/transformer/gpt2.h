@@ -1,0 +1,80 @@
+// GPT-2 as an ordinary libtorch module, with the tensor names and shapes of transformers'
+// GPT2LMHeadModel. It knows nothing about sharding.
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/nn/modules/container/modulelist.h>
+#include <torch/nn/modules/embedding.h>
+#include <torch/nn/modules/normalization.h>
+#include <torch/nn/pimpl.h>
+
+#include <cstdint>
+
+#include "lockstep/examples/transformer/gpt2_config.h"  // IWYU pragma: export
+
+namespace transformer {
+
+/// A linear layer whose weight is [inputs, outputs], as GPT-2's checkpoints store it.
+struct Conv1DImpl : torch::nn::Module {
+  Conv1DImpl(std::int64_t inputs, std::int64_t outputs, double weight_std);
+  at::Tensor forward(const at::Tensor& x);
+
+  at::Tensor weight;
+  at::Tensor bias;
+};
+TORCH_MODULE(Conv1D);
+
+struct Gpt2AttentionImpl : torch::nn::Module {
+  explicit Gpt2AttentionImpl(const Gpt2Config& config);
+  at::Tensor forward(const at::Tensor& x);
+
+  Gpt2Config config;
+  Conv1D c_attn;
+  Conv1D c_proj;
+};
+TORCH_MODULE(Gpt2Attention);
+
+struct Gpt2MlpImpl : torch::nn::Module {
+  explicit Gpt2MlpImpl(const Gpt2Config& config);
+  at::Tensor forward(const at::Tensor& x);
+
+  Gpt2Config config;
+  Conv1D c_fc;
+  Conv1D c_proj;
+};
+TORCH_MODULE(Gpt2Mlp);
+
+struct Gpt2BlockImpl : torch::nn::Module {
+  explicit Gpt2BlockImpl(const Gpt2Config& config);
+  at::Tensor forward(const at::Tensor& x);
+
+  torch::nn::LayerNorm ln_1;
+  Gpt2Attention attn;
+  torch::nn::LayerNorm ln_2;
+  Gpt2Mlp mlp;
+};
+TORCH_MODULE(Gpt2Block);
+
+/// Everything but the output head.
+struct Gpt2BackboneImpl : torch::nn::Module {
+  explicit Gpt2BackboneImpl(const Gpt2Config& config);
+  at::Tensor forward(const at::Tensor& tokens);
+
+  Gpt2Config config;
+  torch::nn::Embedding wte;
+  torch::nn::Embedding wpe;
+  torch::nn::ModuleList h;
+  torch::nn::LayerNorm ln_f;
+};
+TORCH_MODULE(Gpt2Backbone);
+
+struct Gpt2Impl : torch::nn::Module {
+  explicit Gpt2Impl(const Gpt2Config& config);
+  /// Maps [batch, length] token ids to [batch, length, vocab_size] logits.
+  at::Tensor forward(const at::Tensor& tokens);
+
+  Gpt2Backbone transformer;
+};
+TORCH_MODULE(Gpt2);
+
+}  // namespace transformer
