@@ -1,0 +1,151 @@
+#include "lockstep/kernels/cpu_kernels.h"
+
+#include <ATen/EmptyTensor.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <optional>
+#include <vector>
+
+#include "lockstep/kernels/cpu_loops.h"
+#include "lockstep/kernels/thread_pool.h"
+
+namespace lockstep::internal::kernels::cpu {
+namespace {
+
+// A task's size. It is fixed, so that sums do not depend on the number of threads, and small enough
+// that updated parameters are still in cache when their low-precision copy is made.
+constexpr int64_t kChunkElements = int64_t{1} << 15;
+
+// Calls visit(begin, count) for each chunk of the tensor.
+template <typename Visit>
+void for_each_chunk(const at::Tensor& tensor, const Visit& visit) {
+  const int64_t size = tensor.numel();
+  for (int64_t begin = 0; begin < size; begin += kChunkElements) {
+    visit(begin, std::min(kChunkElements, size - begin));
+  }
+}
+
+template <typename Chunk, typename Process>
+void process_in_parallel(std::vector<Chunk>& chunks, const Process& process) {
+  run_on_thread_pool(std::ssize(chunks), [&](int64_t index) { process(chunks[index]); });
+}
+
+Output output_at(const at::Tensor& tensor, int64_t begin) {
+  void* data = tensor.mutable_data_ptr();
+  if (tensor.scalar_type() == at::kDouble) return static_cast<double*>(data) + begin;
+  if (tensor.scalar_type() == at::kFloat) return static_cast<float*>(data) + begin;
+  if (tensor.scalar_type() == at::kHalf) return static_cast<Half*>(data) + begin;
+  return static_cast<BFloat16*>(data) + begin;
+}
+
+Input input_at(const at::Tensor& tensor, int64_t begin) {
+  const void* data = tensor.const_data_ptr();
+  if (tensor.scalar_type() == at::kDouble) return static_cast<const double*>(data) + begin;
+  if (tensor.scalar_type() == at::kFloat) return static_cast<const float*>(data) + begin;
+  if (tensor.scalar_type() == at::kHalf) return static_cast<const Half*>(data) + begin;
+  return static_cast<const BFloat16*>(data) + begin;
+}
+
+template <typename T>
+AdamWArrays<T> arrays_at(const AdamWSlice& slice, int64_t begin) {
+  const at::Tensor& max = slice.max_exp_avg_sq;
+  return {.param = slice.param.mutable_data_ptr<T>() + begin,
+          .grad = slice.grad.const_data_ptr<T>() + begin,
+          .exp_avg = slice.exp_avg.mutable_data_ptr<T>() + begin,
+          .exp_avg_sq = slice.exp_avg_sq.mutable_data_ptr<T>() + begin,
+          .max_exp_avg_sq = max.defined() ? max.mutable_data_ptr<T>() + begin : nullptr};
+}
+
+// Updates those of the slices that hold T, all in one parallel region.
+template <typename T>
+void adamw_on(std::span<const AdamWSlice> slices, const AdamWSettings& settings, double factor) {
+  struct Chunk {
+    AdamWArrays<T> arrays;
+    AdamWUpdate<T> update;
+    std::optional<Output> low_precision;
+    int64_t count;
+  };
+  std::vector<Chunk> chunks;
+  for (const AdamWSlice& slice : slices) {
+    if (slice.param.scalar_type() != c10::CppTypeToScalarType<T>::value) continue;
+    const int64_t step = ++*slice.step.mutable_data_ptr<int64_t>();
+    const AdamWUpdate<T> update(settings, step, slice.grad_scale * factor);
+    for_each_chunk(slice.param, [&](int64_t begin, int64_t count) {
+      std::optional<Output> low_precision;
+      if (slice.low_precision.defined()) low_precision = output_at(slice.low_precision, begin);
+      chunks.push_back({arrays_at<T>(slice, begin), update, low_precision, count});
+    });
+  }
+  const CpuLoops loops;
+  process_in_parallel(chunks, [&](const Chunk& chunk) {
+    loops.adamw(chunk.arrays, chunk.update, chunk.count);
+    if (chunk.low_precision) loops.cast(*chunk.low_precision, chunk.arrays.param, 1, chunk.count);
+  });
+}
+
+struct ChunkPair {
+  Output out;
+  Input in;
+  int64_t count;
+};
+
+std::vector<ChunkPair> paired_chunks(const at::Tensor& out, const at::Tensor& in) {
+  std::vector<ChunkPair> chunks;
+  for_each_chunk(out, [&](int64_t begin, int64_t count) {
+    chunks.push_back({output_at(out, begin), input_at(in, begin), count});
+  });
+  return chunks;
+}
+
+}  // namespace
+
+void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
+           const at::Tensor& factor) {
+  const double value = factor.defined() ? *factor.const_data_ptr<double>() : 1;
+  if (!std::isfinite(value)) return;
+  adamw_on<float>(slices, settings, value);
+  adamw_on<double>(slices, settings, value);
+}
+
+void cast(const at::Tensor& out, const at::Tensor& in, double scale) {
+  const CpuLoops loops;
+  std::vector<ChunkPair> chunks = paired_chunks(out, in);
+  process_in_parallel(
+      chunks, [&](const ChunkPair& chunk) { loops.cast(chunk.out, chunk.in, scale, chunk.count); });
+}
+
+void accumulate(const at::Tensor& out, const at::Tensor& in, double scale) {
+  const CpuLoops loops;
+  std::vector<ChunkPair> chunks = paired_chunks(out, in);
+  process_in_parallel(chunks, [&](const ChunkPair& chunk) {
+    loops.accumulate(chunk.out, chunk.in, scale, chunk.count);
+  });
+}
+
+at::Tensor squared_norm(std::span<const ScaledTensor> tensors) {
+  struct Chunk {
+    Input values;
+    double scale;
+    int64_t count;
+    double sum = 0;
+  };
+  std::vector<Chunk> chunks;
+  for (const ScaledTensor& tensor : tensors) {
+    for_each_chunk(tensor.values, [&](int64_t begin, int64_t count) {
+      chunks.push_back({input_at(tensor.values, begin), tensor.scale, count});
+    });
+  }
+  const CpuLoops loops;
+  process_in_parallel(chunks, [&](Chunk& chunk) {
+    chunk.sum = loops.squared_norm(chunk.values, chunk.scale, chunk.count);
+  });
+  at::Tensor total = at::detail::empty_cpu({}, at::kDouble);
+  *total.mutable_data_ptr<double>() =
+      std::accumulate(chunks.begin(), chunks.end(), 0.0,
+                      [](double sum, const Chunk& chunk) { return sum + chunk.sum; });
+  return total;
+}
+
+}  // namespace lockstep::internal::kernels::cpu

@@ -1,0 +1,14 @@
+// kernels.h for CPU tensors. The arguments have been checked.
+#pragma once
+
+#include "lockstep/kernels/kernels.h"
+
+namespace lockstep::internal::kernels::cpu {
+
+void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
+           const at::Tensor& factor);
+void cast(const at::Tensor& out, const at::Tensor& in, double scale);
+void accumulate(const at::Tensor& out, const at::Tensor& in, double scale);
+at::Tensor squared_norm(std::span<const ScaledTensor> tensors);
+
+}  // namespace lockstep::internal::kernels::cpu
