@@ -1,0 +1,82 @@
+#include "lockstep/tools/cli/launch.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <future>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/tools/cli/output_relay.h"
+#include "lockstep/tools/cli/posix.h"
+#include "lockstep/tools/cli/signals.h"
+#include "lockstep/tools/cli/supervisor.h"
+
+namespace lockstep::internal::cli {
+namespace {
+
+struct Ranks {
+  std::vector<pid_t> pids;
+  std::vector<ProcessOutput> outputs;
+};
+
+Ranks start_ranks(ProcessTree& tree, Arguments command,
+                  std::span<const EnvironmentChanges> environments) {
+  const FileDescriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "open /dev/null"));
+  Ranks ranks;
+  for (size_t rank = 0; rank < environments.size(); ++rank) {
+    // Ranks are not the terminal's foreground group, so reading it would suspend them.
+    const int in = rank == 0 && isatty(STDIN_FILENO) == 0 ? STDIN_FILENO : nothing.get();
+    Pipe out;
+    Pipe err;
+    ranks.pids.push_back(
+        tree.start(command, environments[rank], {in, out.writer.get(), err.writer.get()}));
+    ranks.outputs.push_back(
+        {absl::StrCat("[rank ", rank, "] "), std::move(out.reader), std::move(err.reader)});
+  }
+  return ranks;
+}
+
+// Waits for as long as the reader of our output takes, unless we have been asked to stop.
+void finish_writing(const std::future<void>& writing, const SignalQueue& signals, Outcome outcome) {
+  constexpr std::chrono::seconds kPatience(2);
+  while (writing.wait_for(kPatience) == std::future_status::timeout) {
+    while (const auto signal = signals.wait(absl::ZeroDuration())) {
+      outcome.interrupted |= is_stop_request(signal->number);
+    }
+    if (outcome.interrupted) std::_Exit(outcome.exit_code != 0 ? outcome.exit_code : 1);
+  }
+}
+
+}  // namespace
+
+int launch(Arguments command, std::span<const EnvironmentChanges> environments,
+           absl::Duration kill_after) {
+  open_standard_streams();
+  const SignalQueue signals;
+  // Writing has a thread of its own, so that a stalled reader cannot hold up a signal.
+  std::future<void> relaying;
+  Outcome outcome;
+  {
+    FileDescriptor relay_lifeline;  // Closes after the tree has gone.
+    ProcessTree tree;
+    Ranks ranks = start_ranks(tree, command, environments);
+    Pipe done;
+    relay_lifeline = std::move(done.writer);
+    relaying = std::async(std::launch::async, relay_output, std::move(ranks.outputs),
+                          std::move(done.reader));
+    outcome = supervise(tree, ranks.pids, signals, kill_after);
+  }
+  const auto last_words = [&] {
+    relaying.wait();
+    if (outcome.explanation.empty()) return;
+    write_all(STDERR_FILENO, absl::StrCat("lockstep: ", outcome.explanation, "\n"));
+  };
+  finish_writing(std::async(std::launch::async, last_words), signals, outcome);
+  return outcome.exit_code;
+}
+
+}  // namespace lockstep::internal::cli

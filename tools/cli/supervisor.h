@@ -1,0 +1,26 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <span>
+#include <string>
+
+#include "absl/time/time.h"
+#include "lockstep/tools/cli/process_tree.h"
+#include "lockstep/tools/cli/signals.h"
+
+namespace lockstep::internal::cli {
+
+struct Outcome {
+  int exit_code = 0;         // As a shell reports it: 128 + N for signal N.
+  std::string explanation;   // Empty on success.
+  bool interrupted = false;  // A signal asked the launcher to stop.
+};
+
+// Passes signals on until every rank has ended. When one fails, the others get a moment to report
+// their own errors, and then SIGTERM. Any request to stop is followed by SIGKILL `kill_after`
+// later, or at a second Ctrl-C.
+Outcome supervise(ProcessTree& tree, std::span<const pid_t> ranks, const SignalQueue& signals,
+                  absl::Duration kill_after);
+
+}  // namespace lockstep::internal::cli
