@@ -1,0 +1,60 @@
+#include "lockstep/collectives/control/channel.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/wire.h"
+
+namespace lockstep::internal {
+
+Channel::Channel(int size, TreeLinks links, Monitor& monitor)
+    : size_(size), links_(std::move(links)), monitor_(monitor) {}
+
+std::string Channel::fold(std::string value, Merge merge, std::string_view purpose) {
+  monitor_.check();
+  const Monitor::Waiting waiting(monitor_);
+  const Deadline deadline = Clock::now() + monitor_.timeout();
+  const int cancel = monitor_.failure_fd();
+  std::string theirs;
+  for (const Link& child : links_.children) {
+    check(child.socket.receive(theirs, deadline, cancel), child, purpose);
+    value = merge(value, theirs);
+  }
+  if (links_.parent) {
+    const Link& parent = *links_.parent;
+    check(parent.socket.send(value, deadline, cancel), parent, purpose);
+    check(parent.socket.receive(value, deadline, cancel), parent, purpose);
+  }
+  for (const Link& child : links_.children) {
+    check(child.socket.send(value, deadline, cancel), child, purpose);
+  }
+  return value;
+}
+
+std::vector<double> Channel::sum(const std::vector<double>& values, std::string_view purpose) {
+  const auto add = [](std::string_view a, std::string_view b) {
+    auto total = decode<std::vector<double>>(a);
+    const auto more = decode<std::vector<double>>(b);
+    for (std::size_t i = 0; i < total.size(); ++i) total[i] += more.at(i);
+    return encode(total);
+  };
+  return decode<std::vector<double>>(fold(encode(values), add, purpose));
+}
+
+std::string Channel::any(std::string value, std::string_view purpose) {
+  const auto first = [](std::string_view a, std::string_view b) {
+    return std::string(a.empty() ? b : a);
+  };
+  return fold(std::move(value), first, purpose);
+}
+
+void Channel::check(IoStatus status, const Link& link, std::string_view purpose) {
+  if (status == IoStatus::kOk) return;
+  if (status == IoStatus::kTimedOut) {
+    monitor_.raise_timeout(absl::StrCat("the other ranks at ", purpose));
+  }
+  monitor_.fail_with_symptom(absl::StrCat("the connection to rank ", link.rank, " was lost"));
+  monitor_.check();
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "lockstep/collectives/control/monitor.h"
+#include "lockstep/collectives/control/tree.h"
+
+namespace lockstep::internal {
+
+// Small collectives on host values, which never touch a device. Every call is collective, over
+// joined ranks too, and throws a WorldError rather than wait past the time-out.
+class Channel {
+ public:
+  using Merge = absl::FunctionRef<std::string(std::string_view, std::string_view)>;
+
+  Channel(int size, TreeLinks links, Monitor& monitor);
+
+  int rank() const { return monitor_.rank(); }
+  int size() const { return size_; }
+
+  // Merges all ranks' values, always in the same order, and returns the result on every rank.
+  // `purpose` completes "waiting for the other ranks at ...".
+  std::string fold(std::string value, Merge merge, std::string_view purpose);
+
+  std::vector<double> sum(const std::vector<double>& values, std::string_view purpose);
+  // Returns one of the values that are not empty: rank 0's, if that is one.
+  std::string any(std::string value, std::string_view purpose);
+  void barrier(std::string_view purpose) { any("", purpose); }
+
+ private:
+  void check(IoStatus status, const Link& link, std::string_view purpose);
+
+  int size_;
+  TreeLinks links_;
+  Monitor& monitor_;
+};
+
+}  // namespace lockstep::internal

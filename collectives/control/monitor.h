@@ -1,0 +1,120 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "lockstep/collectives/control/tree.h"
+
+namespace lockstep::internal {
+
+// Knows whether the world has failed, and why. Its thread exchanges heartbeats with this rank's
+// neighbours in the tree and passes news of a failure on, so the news travels even through ranks
+// that are busy. It decides nothing else, so it cannot change a result. Thread-safe.
+//
+// The first reason that a rank learns of is the one it keeps.
+class Monitor {
+ public:
+  Monitor(int rank, TreeLinks links, std::chrono::milliseconds timeout);
+  Monitor(const Monitor&) = delete;
+  Monitor& operator=(const Monitor&) = delete;
+  // Tells the neighbours that this rank leaves on purpose, or why it failed.
+  ~Monitor();
+
+  int rank() const { return rank_; }
+  std::chrono::milliseconds timeout() const { return timeout_; }
+
+  bool failed() const { return failed_.load(std::memory_order_acquire); }
+  // Throws a WorldError if the world has failed.
+  void check() const {
+    if (failed()) throw_failure();
+  }
+  // Readable once the world has failed.
+  int failure_fd() const { return failure_fd_.get(); }
+
+  // Fails the world, and tells the other ranks before it returns.
+  void fail(const std::string& reason);
+  [[noreturn]] void raise(const std::string& reason);
+  // Fails this rank now, but leaves a moment in which fail() can give the others a better reason.
+  void fail_provisionally(const std::string& reason);
+  // For what may be the symptom of another rank's failure: waits briefly to hear of the cause.
+  void fail_with_symptom(const std::string& symptom);
+  // Asks every rank whether it is the one that the others wait for, and fails with the answers.
+  [[noreturn]] void raise_timeout(const std::string& waiting_for);
+
+  // `wake` must end a wait that does not watch failure_fd(). It runs once, on the thread that learns
+  // of the failure, until stop_waking() has returned.
+  void on_failure(std::function<void()> wake);
+  void stop_waking();
+
+  // Adds to the short history that errors show.
+  void note(std::string operation);
+
+  // Marks the time in which this rank waits for others, and so is not the one holding them up.
+  class Waiting {
+   public:
+    explicit Waiting(Monitor& monitor) : monitor_(monitor) { ++monitor_.waiting_; }
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting() { --monitor_.waiting_; }
+
+   private:
+    Monitor& monitor_;
+  };
+
+ private:
+  enum class Signal : std::uint8_t { kHeartbeat, kGoodbye, kFailure, kProbe, kSuspect };
+  struct Neighbour {
+    Link link;
+    bool open = true;
+    Clock::duration silence{};
+  };
+
+  void watch();
+  void listen_to(Neighbour& neighbour);
+  void tick(Clock::duration elapsed);
+  void record_failure(const std::string& reason, const Neighbour* source, bool provisional);
+  void wait_for_failure(Clock::duration patience);
+  [[noreturn]] void throw_failure() const;
+
+  // These need `mutex_`.
+  void spread(Signal signal, const std::string& text, const Neighbour* source = nullptr);
+  void start_probe(const Neighbour* source);
+  void add_suspect(const std::string& text, const Neighbour* source = nullptr);
+  void publish_provisional();
+
+  const int rank_;
+  const std::chrono::milliseconds timeout_;
+  FileDescriptor failure_fd_;
+  FileDescriptor stop_fd_;
+  std::vector<Neighbour> neighbours_;
+  std::atomic<bool> failed_ = false;
+  std::atomic<int> waiting_ = 0;
+
+  mutable std::mutex mutex_;
+  std::condition_variable failure_recorded_;
+  std::string reason_;
+  std::optional<Deadline> provisional_until_;
+  bool probing_ = false;
+  std::set<std::string> suspects_;
+  std::deque<std::string> history_;
+
+  std::mutex wakers_mutex_;
+  std::vector<std::function<void()>> wakers_;
+
+  std::thread thread_;
+};
+
+// "10s", "500ms".
+std::string describe(std::chrono::milliseconds duration);
+
+}  // namespace lockstep::internal

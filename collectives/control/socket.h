@@ -1,0 +1,77 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace lockstep::internal {
+
+using Clock = std::chrono::steady_clock;
+using Deadline = Clock::time_point;
+
+class FileDescriptor {
+ public:
+  FileDescriptor() = default;
+  explicit FileDescriptor(int fd) : fd_(fd) {}
+  FileDescriptor(FileDescriptor&& other) noexcept : fd_(other.release()) {}
+  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  FileDescriptor(const FileDescriptor&) = delete;
+  FileDescriptor& operator=(const FileDescriptor&) = delete;
+  ~FileDescriptor();
+
+  int get() const { return fd_; }
+  int release() { return std::exchange(fd_, -1); }
+
+ private:
+  int fd_ = -1;
+};
+
+enum class IoStatus : std::uint8_t { kOk, kClosed, kTimedOut, kCancelled };
+
+// A TCP connection that carries whole messages. One thread may send while another receives.
+class Socket {
+ public:
+  explicit Socket(FileDescriptor fd);
+
+  // Retries until the deadline, as the other side may not have started. Throws if `host` does not
+  // resolve.
+  static std::optional<Socket> connect(const std::string& host, int port, Deadline deadline);
+
+  // These give up once `cancel_fd` is readable. After a failure the connection is unusable.
+  IoStatus send(std::string_view message, Deadline deadline, int cancel_fd = -1) const;
+  IoStatus receive(std::string& message, Deadline deadline, int cancel_fd = -1) const;
+
+  int fd() const { return fd_.get(); }
+
+ private:
+  IoStatus receive_exactly(char* data, std::size_t size, Deadline deadline, int cancel_fd) const;
+
+  FileDescriptor fd_;
+};
+
+class Listener {
+ public:
+  // `address` is numeric, or empty for every interface. Port 0 picks a free one. Throws on failure.
+  Listener(const std::string& address, int port);
+
+  std::optional<Socket> accept(Deadline deadline) const;
+  int port() const;
+  int release() { return fd_.release(); }
+
+ private:
+  FileDescriptor fd_;
+};
+
+// The numeric address of `host`, IPv4 if it has one. Throws if it does not resolve.
+std::string resolve(const std::string& host);
+
+// The numeric address of this host's interface towards `host`. Sends nothing.
+std::string address_towards(const std::string& host);
+
+}  // namespace lockstep::internal

@@ -1,0 +1,70 @@
+#include "lockstep/collectives/runtime.h"
+
+#include <cstdio>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+
+Runtime::Lock::Lock(Runtime& runtime) : lock_(runtime.mutex_) {}
+
+Runtime::Runtime(Placement placement, Trees trees, std::chrono::milliseconds timeout)
+    : placement_(std::move(placement)),
+      monitor_(placement_.rank, std::move(trees.monitoring), timeout),
+      channel_(placement_.size, std::move(trees.rounds), monitor_) {}
+
+Runtime::~Runtime() {
+  if (std::uncaught_exceptions() > exceptions_at_start_ && !monitor_.failed()) {
+    monitor_.fail(absl::StrCat("rank ", rank(), " failed: an exception destroyed its World"));
+  }
+  try {
+    if (!monitor_.failed()) leave_together();
+  } catch (const std::exception& error) {
+    // A destructor cannot throw, and this is the only chance to say what went wrong.
+    std::fprintf(stderr, "lockstep: %s\n", error.what());
+  }
+  monitor_.stop_waking();
+  sequencer_.remove_all();
+  backend_.streams.reset();  // Their tasks use the transport.
+}
+
+void Runtime::attach(Backend backend) {
+  backend_ = std::move(backend);
+  monitor_.on_failure([this] { backend_.transport->abort(); });
+}
+
+Runtime::Lock Runtime::enter() {
+  monitor_.check();
+  training_thread_ = std::this_thread::get_id();
+  return Lock(*this);
+}
+
+Event Runtime::start(const char* label, const at::Tensor& tensor, Collective collective) const {
+  streams().follow(Stream::kReduce, Stream::kCompute, Edge::kOperandReady);
+  streams().run(Stream::kReduce, label, {.writes = {tensor}},
+                [collective = std::move(collective)] { collective(Stream::kReduce); });
+  return streams().record(Stream::kReduce);
+}
+
+void Runtime::finish(const Event& event) const {
+  streams().wait(Stream::kCompute, event, Edge::kResultReady);
+}
+
+void Runtime::leave_together() {
+  const Lock lock(*this);
+  sequencer_.exit();
+  streams().drain();
+  channel_.barrier("the end of the program");
+  monitor_.stop_waking();
+  sequencer_.remove_all();
+  backend_.streams.reset();
+  backend_.transport.reset();
+  // Rank 0's store outlives every transport, and is gone before any rank can call init() again.
+  channel_.barrier("the end of the program");
+  backend_.store.reset();
+  channel_.barrier("the end of the program");
+}
+
+}  // namespace lockstep::internal

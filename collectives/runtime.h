@@ -1,0 +1,102 @@
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "lockstep/collectives/control/channel.h"
+#include "lockstep/collectives/control/monitor.h"
+#include "lockstep/collectives/control/sequencer.h"
+#include "lockstep/collectives/control/uncaught.h"
+#include "lockstep/collectives/placement.h"
+#include "lockstep/collectives/streams/streams.h"
+#include "lockstep/collectives/transport/transport.h"
+
+namespace lockstep::internal {
+
+// Everything behind a World: one rank's connections, streams and sequencer.
+class Runtime {
+ public:
+  // The tensor side, which depends on the device.
+  struct Backend {
+    c10::Device device = c10::kCPU;
+    std::unique_ptr<Streams> streams;
+    std::unique_ptr<Transport> transport;
+    std::shared_ptr<void> store;  // Rank 0 serves it for as long as a transport may need it.
+  };
+
+  // Holds the runtime for one thread, and sets aside the caller's grad, inference and autocast modes.
+  class Lock {
+   public:
+    explicit Lock(Runtime& runtime);
+
+   private:
+    std::scoped_lock<std::recursive_mutex> lock_;
+    c10::InferenceMode normal_tensors_{false};
+    c10::AutoGradMode no_grad_{false};
+    c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+  };
+
+  Runtime(Placement placement, Trees trees, std::chrono::milliseconds timeout);
+  Runtime(const Runtime&) = delete;
+  Runtime& operator=(const Runtime&) = delete;
+  // Serves until every rank has got here. If an exception is on its way, fails the world instead.
+  ~Runtime();
+
+  // Completes the runtime. It comes second so that the monitor already watches over its set-up.
+  void attach(Backend backend);
+
+  // For collective calls of the public API: also makes the caller the thread that trains.
+  [[nodiscard]] Lock enter();
+  bool on_training_thread() const { return training_thread_ == std::this_thread::get_id(); }
+
+  const Placement& placement() const { return placement_; }
+  int rank() const { return placement_.rank; }
+  int size() const { return placement_.size; }
+  c10::Device device() const { return backend_.device; }
+  Monitor& monitor() { return monitor_; }
+
+  // These need a Lock.
+  Channel& channel() { return channel_; }
+  Sequencer& sequencer() { return sequencer_; }
+  Streams& streams() const { return *backend_.streams; }
+  Transport& transport() const { return *backend_.transport; }
+
+  // Set during ShardedModel::backward, since one loss may reach several models.
+  struct WeightedBackward {
+    ParticipantId caller;
+    double weight;
+  };
+  std::optional<WeightedBackward>& weighted_backward() { return weighted_backward_; }
+
+  // Starts a meeting's collective on `tensor`, after everything computed so far. Hold the tensor
+  // until finish() has been given the event.
+  using Collective = std::function<void(Stream)>;
+  Event start(const char* label, const at::Tensor& tensor, Collective collective) const;
+  void finish(const Event& event) const;
+  void communicate(const char* label, const at::Tensor& tensor, Collective collective) const {
+    finish(start(label, tensor, std::move(collective)));
+  }
+
+ private:
+  void leave_together();
+
+  Placement placement_;
+  const int exceptions_at_start_ = std::uncaught_exceptions();
+  std::recursive_mutex mutex_;
+  std::atomic<std::thread::id> training_thread_ = std::this_thread::get_id();
+  Monitor monitor_;
+  UncaughtExceptionRelay relay_{monitor_};
+  Channel channel_;
+  Backend backend_;
+  Sequencer sequencer_{channel_, monitor_};
+  std::optional<WeightedBackward> weighted_backward_;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,36 @@
+#include "lockstep/collectives/transport/transport.h"
+
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+
+void combine(const at::Tensor& into, const at::Tensor& other, ReduceOp op) {
+  switch (op) {
+    case ReduceOp::kSum:
+      into.add_(other);
+      return;
+    case ReduceOp::kProduct:
+      into.mul_(other);
+      return;
+    case ReduceOp::kMin:
+      into.copy_(into.minimum(other));
+      return;
+    case ReduceOp::kMax:
+      into.copy_(into.maximum(other));
+      return;
+    case ReduceOp::kBitAnd:
+      into.bitwise_and_(other);
+      return;
+    case ReduceOp::kBitOr:
+      into.bitwise_or_(other);
+      return;
+    case ReduceOp::kBitXor:
+      into.bitwise_xor_(other);
+      return;
+    case ReduceOp::kMean:
+      break;
+  }
+  throw Error("a transport cannot average");
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "lockstep/collectives/reduce_op.h"
+#include "lockstep/collectives/streams/streams.h"
+
+namespace lockstep::internal {
+
+// Moves tensors within a group of ranks. Each call is collective over the group, works in place on
+// a contiguous one-dimensional tensor, and is made from a task on `stream`. When it returns, later
+// work on that stream sees the result. ReduceOp::kMean is not supported.
+class Transport {
+ public:
+  Transport(int rank, int size) : rank_(rank), size_(size) {}
+  virtual ~Transport() = default;
+
+  // Within the group.
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+
+  // The part of `whole` that belongs to `rank`. For all_gather and reduce_scatter the length of
+  // `whole` is a multiple of size(), so that the parts are equal.
+  at::Tensor part(const at::Tensor& whole, int rank) const {
+    return whole.slice(0, whole.numel() * rank / size_, whole.numel() * (rank + 1) / size_);
+  }
+
+  // Fills the other ranks' parts of `whole`.
+  virtual void all_gather(Stream stream, const at::Tensor& whole) = 0;
+  // Combines all ranks' values in this rank's part. The other parts become undefined.
+  virtual void reduce_scatter(Stream stream, const at::Tensor& whole, ReduceOp op) = 0;
+  // Leaves the same bits on every rank.
+  virtual void all_reduce(Stream stream, const at::Tensor& tensor, ReduceOp op) = 0;
+  virtual void broadcast(Stream stream, const at::Tensor& tensor, int root) = 0;
+
+  // Makes calls in progress, and all later ones, end soon. Safe from any thread.
+  virtual void abort() = 0;
+
+ private:
+  int rank_;
+  int size_;
+};
+
+// into = op(into, other)
+void combine(const at::Tensor& into, const at::Tensor& other, ReduceOp op);
+
+}  // namespace lockstep::internal

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "lockstep/collectives/runtime.h"
+#include "lockstep/collectives/world.h"
+
+namespace lockstep::internal {
+
+// The way from the public handle to what is behind it.
+class WorldAccess {
+ public:
+  static World make(std::shared_ptr<Runtime> runtime) { return World(std::move(runtime)); }
+  static Runtime& runtime(const World& world) { return *world.runtime_; }
+};
+
+}  // namespace lockstep::internal
