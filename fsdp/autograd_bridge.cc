@@ -1,0 +1,65 @@
+#include "lockstep/fsdp/autograd_bridge.h"
+
+#include <torch/csrc/autograd/engine.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <utility>
+
+namespace lockstep::internal {
+namespace {
+
+namespace autograd = torch::autograd;
+
+// Leaves the accumulator nothing to do, so grad() is never touched.
+class Divert final : public autograd::FunctionPreHook {
+ public:
+  explicit Divert(GradientTap::Receiver receiver) : receiver_(std::move(receiver)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
+    receiver_(gradients.front());
+    return {at::Tensor()};
+  }
+
+ private:
+  GradientTap::Receiver receiver_;
+};
+
+}  // namespace
+
+std::optional<int> current_graph_task() {
+  const int task = autograd::get_current_graph_task_id();
+  return task == -1 ? std::nullopt : std::optional(task);
+}
+
+void after_graph_task(std::function<void()> callback) {
+  autograd::Engine::get_default_engine().queue_callback(std::move(callback));
+}
+
+// The leaf holds its accumulator only weakly. The kind of pointer depends on libtorch's version.
+struct GradientTap::Accumulator {
+  decltype(autograd::impl::grad_accumulator(at::Tensor())) node;
+};
+
+GradientTap::GradientTap(const at::Tensor& leaf, Receiver receiver)
+    : accumulator_(std::make_unique<Accumulator>()) {
+  const bool required = leaf.requires_grad();
+  leaf.set_requires_grad(true);
+  accumulator_->node = autograd::impl::grad_accumulator(leaf);
+  leaf.set_requires_grad(required);
+  accumulator_->node->add_pre_hook(std::make_unique<Divert>(std::move(receiver)));
+}
+
+GradientTap::~GradientTap() = default;
+
+bool GradientTap::is_in_current_task() const {
+  autograd::Node* node = accumulator_->node.get();
+  // A task that was given its inputs lists what it runs; any other runs its whole graph.
+  const auto* chosen = autograd::get_current_graph_task_exec_info();
+  if (chosen->empty()) return autograd::get_current_graph_task_nodes_in_graph()->contains(node);
+  const auto found = chosen->find(node);
+  return found != chosen->end() && found->second.needed_;
+}
+
+}  // namespace lockstep::internal

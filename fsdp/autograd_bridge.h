@@ -1,0 +1,40 @@
+// All that Lockstep needs of autograd's internals, whose headers are slow to compile and differ
+// between versions of libtorch.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <optional>
+
+namespace lockstep::internal {
+
+// The graph task that this thread is working on, if it is inside a backward.
+std::optional<int> current_graph_task();
+
+// Runs `callback` when the current graph task has finished. If the task throws, the callback is
+// destroyed without having run.
+void after_graph_task(std::function<void()> callback);
+
+// Takes each gradient that autograd would add to a leaf's grad(). It stays in place if the leaf's
+// requires_grad is toggled.
+class GradientTap {
+ public:
+  // The gradient may be undefined.
+  using Receiver = std::function<void(const at::Tensor& gradient)>;
+
+  GradientTap(const at::Tensor& leaf, Receiver receiver);
+  GradientTap(const GradientTap&) = delete;
+  GradientTap& operator=(const GradientTap&) = delete;
+  ~GradientTap();
+
+  // Whether the current graph task calls the receiver, or has already.
+  bool is_in_current_task() const;
+
+ private:
+  struct Accumulator;
+  std::unique_ptr<Accumulator> accumulator_;
+};
+
+}  // namespace lockstep::internal

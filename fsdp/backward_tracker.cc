@@ -1,0 +1,92 @@
+#include "lockstep/fsdp/backward_tracker.h"
+
+#include <algorithm>
+
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+namespace {
+
+std::shared_ptr<void> keep_alive(const std::weak_ptr<void>& alive) {
+  if (std::shared_ptr<void> model = alive.lock()) return model;
+  throw Error("backward reached a module whose ShardedModel has been destroyed");
+}
+
+}  // namespace
+
+void BackwardTracker::tap_parameters(std::weak_ptr<void> alive) {
+  alive_ = std::move(alive);
+  taps_.resize(context_.layout.parameters.size());
+  for (int i = 0; i < context_.layout.parameter_count(); ++i) {
+    const at::Tensor& tensor = context_.layout.parameters[i].tensor;
+    if (!tensor.is_floating_point()) continue;
+    taps_[i] =
+        std::make_unique<GradientTap>(tensor, [this, i, alive = alive_](const at::Tensor& gradient) {
+          const std::shared_ptr<void> model = keep_alive(alive);
+          const Runtime::Lock lock(context_.runtime);
+          receive(i, gradient);
+        });
+  }
+}
+
+void BackwardTracker::watch(int task) {
+  if (!token_.expired()) return;
+  // A Module::zero_grad() before this backward must take effect before its gradients do.
+  context_.runtime.sequencer().catch_up();
+  auto token = std::make_shared<int>();
+  token_ = token;
+  counted_ = false;
+  awaited_.clear();
+  after_graph_task([this, task, token, alive = alive_] {
+    const std::shared_ptr<void> model = keep_alive(alive);
+    const Runtime::Lock lock(context_.runtime);
+    finish(task);
+  });
+}
+
+void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
+  const int task = current_graph_task().value_or(-1);
+  watch(task);
+  const Parameter& owner = context_.layout.parameters[parameter];
+  // libtorch too drops the gradient of a parameter that was frozen after the forward.
+  if (gradient.defined() && owner.tensor.requires_grad()) {
+    count_this_backward();
+    ledger_.note_gradient(parameter);
+    reducer_.stage(parameter, gradient);
+  }
+  if (is_last_for_flat(task, owner.flat) && requires_sync_ && reducer_.has_staged(owner.flat)) {
+    reducer_.request_reduce(owner.flat);
+  }
+}
+
+void BackwardTracker::count_this_backward() {
+  if (std::exchange(counted_, true)) return;
+  const auto& weighted = context_.runtime.weighted_backward();
+  if (!weighted) {
+    ledger_.note_plain_backward();
+  } else if (weighted->caller != context_.id) {
+    ledger_.note_weighted_backward(weighted->weight);
+  }
+}
+
+bool BackwardTracker::is_last_for_flat(int task, int flat) {
+  const auto [entry, is_first] = awaited_.try_emplace({task, flat});
+  if (is_first) {
+    entry->second = static_cast<int>(
+        std::ranges::count_if(context_.layout.flats[flat].parameters,
+                              [&](int parameter) { return taps_[parameter]->is_in_current_task(); }));
+  }
+  return --entry->second == 0;
+}
+
+void BackwardTracker::finish(int task) {
+  token_.reset();
+  pager_.end_pass();
+  // Whatever earlier backwards held back, for flats that this one did not reach.
+  for (int flat = context_.layout.flat_count() - 1; requires_sync_ && flat >= 0; --flat) {
+    if (reducer_.has_staged(flat)) reducer_.request_reduce(flat);
+  }
+  context_.runtime.sequencer().count_backward(task);
+}
+
+}  // namespace lockstep::internal

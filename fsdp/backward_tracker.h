@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "lockstep/fsdp/autograd_bridge.h"
+#include "lockstep/fsdp/ledger.h"
+#include "lockstep/fsdp/model_context.h"
+#include "lockstep/fsdp/pager.h"
+#include "lockstep/fsdp/reducer.h"
+
+namespace lockstep::internal {
+
+// Follows autograd through a backward, and reduces each flat as soon as the last gradient that this
+// backward will give it has arrived.
+class BackwardTracker {
+ public:
+  BackwardTracker(ModelContext& context, Pager& pager, Reducer& reducer, Ledger& ledger)
+      : context_(context), pager_(pager), reducer_(reducer), ledger_(ledger) {}
+
+  // Diverts the parameters' gradients here, for as long as `alive` has not expired.
+  void tap_parameters(std::weak_ptr<void> alive);
+
+  // Call it before touching the model from inside a graph task. The first task to do so is the
+  // outermost: a nested one, as in activation checkpointing, runs the model forward beforehand.
+  void watch(int task);
+
+  void set_requires_sync(bool sync) { requires_sync_ = sync; }
+
+ private:
+  void receive(int parameter, const at::Tensor& gradient);
+  void count_this_backward();
+  bool is_last_for_flat(int task, int flat);
+  void finish(int task);
+
+  ModelContext& context_;
+  Pager& pager_;
+  Reducer& reducer_;
+  Ledger& ledger_;
+  std::weak_ptr<void> alive_;
+  std::vector<std::unique_ptr<GradientTap>> taps_;  // By parameter; null for integers.
+  bool requires_sync_ = true;
+
+  // Of the backward in progress. The token expires with its task, even if that throws.
+  std::weak_ptr<void> token_;
+  bool counted_ = false;
+  std::map<std::pair<int, int>, int> awaited_;  // Gradients still to come, by task and flat.
+};
+
+}  // namespace lockstep::internal

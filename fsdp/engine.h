@@ -1,0 +1,101 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "lockstep/collectives/world.h"
+#include "lockstep/fsdp/backward_tracker.h"
+#include "lockstep/fsdp/ledger.h"
+#include "lockstep/fsdp/model_context.h"
+#include "lockstep/fsdp/pager.h"
+#include "lockstep/fsdp/placeholders.h"
+#include "lockstep/fsdp/reducer.h"
+#include "lockstep/fsdp/shard_options.h"
+
+namespace lockstep::internal {
+
+// One sharded model on one rank: its parts, and the meetings that concern it. Each meeting's work is
+// a function that active and joined ranks both run. Callers hold the runtime's Lock.
+//
+// The sequencer owns the engine, since its shards must be served for as long as any rank uses the
+// model. What create() returns stands for this rank's use: it keeps the world alive, and parameters
+// and autograd refer to it weakly.
+class Engine final : public Participant {
+ public:
+  // Collective.
+  static std::shared_ptr<Engine> create(const World& world, const UnitPlan& plan,
+                                        const ShardOptions& options, CallSite site);
+
+  Engine(Runtime& runtime, const UnitPlan& plan, const ShardOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() override;
+
+  ModelContext& context() { return context_; }
+  Runtime& runtime() const { return context_.runtime; }
+  const Layout& layout() const { return context_.layout; }
+  Pager& pager() { return pager_; }
+  Ledger& ledger() { return ledger_; }
+  BackwardTracker& tracker() { return tracker_; }
+  Placeholders& placeholders() { return *placeholders_; }
+  ShardStats stats() const;
+
+  // Meetings.
+  void zero_grad(const std::vector<int>& parameters, CallSite site);
+  void sync_gradients(CallSite site);
+  at::Tensor clip_grad_norm(double max_norm, CallSite site);
+  // A range of a flat, whole and in master precision.
+  at::Tensor read(int flat, const Range& range);
+  // Replaces it with the first active rank's `values`.
+  void write(int flat, const Range& range, const at::Tensor& values);
+
+  // The elements of a parameter's gradient that this rank owns: sum * scale * factor.
+  struct Gradient {
+    int parameter;
+    at::Tensor sum;
+    double scale;
+  };
+  // Gets those parameters that have a gradient, and a factor that is undefined or a scalar tensor.
+  using Update = absl::FunctionRef<void(std::span<const Gradient>, const at::Tensor& factor)>;
+  // For the body of an optimizer's meeting. Lets `update` change the shards of `parameters`, and
+  // clears their gradients. Returns false if the step was skipped for want of weight.
+  bool step(const std::vector<int>& parameters, Update update);
+
+  void attend(const Meeting& meeting, const RankSet& active) override;
+  void serve(const Request& request) override;
+  std::string describe(const Request& request) const override;
+  void catch_up() override;
+  void end_join(int last_joiner) override;
+
+ private:
+  enum class Call : std::uint32_t { kZeroGrad, kSync, kClip, kRead, kWrite };
+
+  void take_over(const std::weak_ptr<Engine>& self);
+  Meeting meeting(Call call, std::string arguments, const std::string& description) const;
+  std::string describe(int flat, const Range& range) const;
+
+  void clear(const std::vector<int>& parameters);
+  std::vector<Ledger::Share> settle();
+  std::vector<Gradient> gradients(const std::vector<int>& parameters,
+                                  const std::vector<Ledger::Share>& shares) const;
+  at::Tensor clip(double max_norm);
+  void store(int index, const Range& range, const at::Tensor& values, const RankSet& active);
+
+  ModelContext context_;
+  std::vector<NamedTensor> buffers_;
+  Pager pager_;
+  Reducer reducer_;
+  Ledger ledger_;
+  BackwardTracker tracker_;
+  std::unique_ptr<Placeholders> placeholders_;
+};
+
+// 0, 1, ..., count - 1.
+std::vector<int> all_indices(int count);
+
+}  // namespace lockstep::internal

@@ -1,0 +1,184 @@
+// C++ modules have no forward hooks, so the dispatcher pages parameters in: this fallback sees every
+// operator that is given a paged tensor, in forward and in backward. Each case that is not simply
+// "gather, then run" is one in which ordinary libtorch code would otherwise crash or silently do
+// nothing.
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/core/stack.h>
+#include <torch/library.h>
+
+#include <span>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "lockstep/fsdp/operator_traits.h"
+#include "lockstep/fsdp/parameter_write.h"
+#include "lockstep/fsdp/pins.h"
+
+namespace lockstep::internal {
+namespace {
+
+using Kind = OperatorTraits::Kind;
+using torch::jit::Stack;
+
+// One call of an operator. Its arguments are on top of the stack, and its results replace them.
+struct Call {
+  const c10::OperatorHandle& op;
+  c10::DispatchKeySet keys;
+  Stack& stack;
+
+  std::span<c10::IValue> arguments() const { return top(op.schema().arguments().size()); }
+  std::span<c10::IValue> results() const { return top(op.schema().returns().size()); }
+  std::span<c10::IValue> top(std::size_t count) const { return std::span(stack).last(count); }
+  void run() const {
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kPagingKey),
+                       &stack);
+  }
+};
+
+void for_each_paged(const c10::IValue& value, absl::FunctionRef<void(const at::Tensor&)> visit) {
+  if (value.isTensor()) {
+    if (is_paged(value.toTensor())) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) for_each_paged(item, visit);
+  }
+}
+
+// Returns `value` with a stand-in for each paged tensor. A list is the caller's own, so it is copied.
+c10::IValue divert_writes(const c10::IValue& value, std::vector<ParameterWrite>& writes) {
+  if (value.isTensor() && is_paged(value.toTensor())) {
+    return writes.emplace_back(value.toTensor()).stand_in();
+  }
+  if (!value.isList()) return value;
+  c10::impl::GenericList list(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) list.push_back(divert_writes(item, writes));
+  return list;
+}
+
+void gather_and_run(const Call& call, const OperatorTraits& traits) {
+  const std::span<c10::IValue> arguments = call.arguments();
+  std::vector<ParameterWrite> writes;
+  for (const std::size_t i : traits.written) arguments[i] = divert_writes(arguments[i], writes);
+  if (traits.training_flag && arguments[*traits.training_flag].toBool()) {
+    for (const std::size_t i : traits.statistics) arguments[i] = divert_writes(arguments[i], writes);
+  }
+  {
+    Pins pins;
+    for (const c10::IValue& argument : arguments) {
+      for_each_paged(argument, [&](const at::Tensor& tensor) { pins.add(tensor); });
+    }
+    pins.acquire(Pins::Purpose::kOperator);
+    const c10::impl::ExcludeDispatchKeyGuard inner_operators_need_no_paging(kPagingKey);
+    call.run();
+  }
+  for (const ParameterWrite& write : writes) {
+    write.commit();
+    for (c10::IValue& result : call.results()) {
+      if (result.isTensor() && result.toTensor().is_same(write.stand_in())) result = write.target();
+    }
+  }
+}
+
+// Given all parameters at once, the operator would gather the whole model.
+void run_item_by_item(const Call& call) {
+  const c10::FunctionSchema& schema = call.op.schema();
+  const Stack arguments = torch::jit::pop(call.stack, schema.arguments().size());
+  const std::size_t count = arguments.front().toListRef().size();
+  std::vector<std::vector<at::Tensor>> results(schema.returns().size());
+  for (std::size_t item = 0; item < count; ++item) {
+    Stack one = arguments;
+    for (std::size_t i = 0; i < one.size(); ++i) {
+      if (one[i].isList()) {
+        TORCH_CHECK(one[i].toListRef().size() == count, schema.name(), " needs lists of one length");
+        c10::impl::GenericList list(one[i].toList().elementType());
+        list.push_back(one[i].toListRef()[item]);
+        one[i] = list;
+      } else if (one[i].isTensor() && schema.arguments()[i].name() == "scalars") {
+        one[i] = one[i].toTensor().narrow(0, static_cast<std::int64_t>(item), 1);
+      }
+    }
+    call.op.callBoxed(one);
+    for (std::size_t i = 0; i < results.size(); ++i) results[i].push_back(one[i].toTensorList()[0]);
+  }
+  for (const std::vector<at::Tensor>& result : results) call.stack.emplace_back(result);
+}
+
+void check_set_data(const at::Tensor& before, const at::Tensor& after) {
+  if (!is_paged(before)) return;
+  if (after.is_alias_of(before) && after.storage_offset() == before.storage_offset() &&
+      after.dtype() == before.dtype() && after.sizes() == before.sizes() &&
+      after.strides() == before.strides()) {
+    return;
+  }
+  throw Error(
+      "a sharded parameter cannot be replaced, as set_data and Module::to would. Choose the dtype "
+      "before fully_shard, which moves the model to its device itself, and change values with copy_");
+}
+
+// Pointing the parameter elsewhere would take it out of its unit, so the values are copied.
+void set_by_copying(const Call& call) {
+  const std::span<c10::IValue> arguments = call.arguments();
+  const at::Tensor& target = arguments[0].toTensor();
+  if (arguments.size() != 2 || !arguments[1].isTensor() || !is_paged(target)) {
+    throw Error("set_ cannot be used with a sharded parameter's memory; use copy_ or clone()");
+  }
+  const at::Tensor& source = arguments[1].toTensor();
+  if (source.sizes() != target.sizes()) {
+    throw Error(c10::str("a sharded parameter of shape ", target.sizes(),
+                         " cannot take values of shape ", source.sizes()));
+  }
+  target.copy_(source);
+  call.stack.pop_back();
+}
+
+// Module::zero_grad(false) does this. Returns false if `tensor` is no placeholder.
+bool zero_placeholder(const at::Tensor& tensor) {
+  const PagedStorage& storage = PagedStorage::of(tensor);
+  if (storage.flat() != PagedStorage::kPlaceholders) return false;
+  const std::shared_ptr<Engine> engine = storage.engine();
+  const Runtime::Lock lock(engine->runtime());
+  engine->placeholders().note_zeroed(tensor);
+  return true;
+}
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Call call{op, keys, *stack};
+  const OperatorTraits& traits = traits_of(op);
+  const std::span<c10::IValue> arguments = call.arguments();
+  switch (traits.kind) {
+    case Kind::kSetData:
+      check_set_data(arguments[0].toTensor(), arguments[1].toTensor());
+      [[fallthrough]];
+    case Kind::kNeedsNoBytes:
+      call.run();
+      return;
+    case Kind::kSet:
+      set_by_copying(call);
+      return;
+    case Kind::kLazyClone:  // Copy-on-write would share the memory of a unit that will be evicted.
+      arguments[0] = arguments[0].toTensor().clone();
+      return;
+    case Kind::kRenormalise:
+      throw Error(
+          "a sharded embedding cannot use max_norm: each rank's forward would rewrite different "
+          "rows of the weight. Renormalise after each step instead");
+    case Kind::kZero:
+      if (zero_placeholder(arguments[0].toTensor())) return;
+      break;
+    case Kind::kForeach:
+      if (!arguments[0].isList() || arguments[0].toListRef().size() < 2) break;
+      run_item_by_item(call);
+      return;
+    case Kind::kOrdinary:
+      break;
+  }
+  gather_and_run(call, traits);
+}
+
+}  // namespace
+
+TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
+  library.fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+}
+
+}  // namespace lockstep::internal

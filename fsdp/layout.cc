@@ -1,0 +1,89 @@
+#include "lockstep/fsdp/layout.h"
+
+#include <c10/util/strides.h>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+namespace {
+
+// What CUDA's allocator would give each parameter, and what fast kernels therefore assume.
+constexpr std::int64_t kAlignmentBytes = 256;
+
+std::int64_t round_up(std::int64_t value, std::int64_t step) {
+  return (value + step - 1) / step * step;
+}
+
+std::int64_t alignment(const Flat& flat) {
+  return kAlignmentBytes / static_cast<std::int64_t>(c10::elementSize(flat.compute_dtype));
+}
+
+// Keeps a memory format such as channels-last.
+std::vector<std::int64_t> dense_strides(const at::Tensor& tensor) {
+  if (tensor.is_non_overlapping_and_dense()) return tensor.strides().vec();
+  const auto strides = c10::contiguous_strides(tensor.sizes());
+  return {strides.begin(), strides.end()};
+}
+
+Flat flat_for(const at::Tensor& tensor, int unit) {
+  const at::ScalarType dtype = tensor.scalar_type();
+  const bool trainable = tensor.requires_grad();
+  // Updates smaller than half precision can resolve would otherwise be lost.
+  const at::ScalarType master = trainable && at::isReducedFloatingType(dtype) ? at::kFloat : dtype;
+  return {.unit = unit,
+          .compute_dtype = dtype,
+          .master_dtype = master,
+          .reduce_dtype = dtype,
+          .trainable = trainable};
+}
+
+bool can_share(const Flat& a, const Flat& b) {
+  return a.compute_dtype == b.compute_dtype && a.master_dtype == b.master_dtype &&
+         a.reduce_dtype == b.reduce_dtype && a.trainable == b.trainable;
+}
+
+}  // namespace
+
+Layout::Layout(const UnitPlan& plan, int shard_rank, int shard_count)
+    : parameters(plan.parameters.size()) {
+  for (int i = 0; i < parameter_count(); ++i) indices_[plan.parameters[i].unsafeGetTensorImpl()] = i;
+  for (const UnitPlan::Unit& planned : plan.units) {
+    units.push_back(
+        {planned.name.empty() ? "the root unit" : absl::StrCat("unit '", planned.name, "'")});
+    for (const NamedTensor& parameter : planned.parameters) add_to_unit(parameter);
+  }
+  for (Flat& flat : flats) {
+    flat.numel = round_up(std::max<std::int64_t>(flat.numel, 1), alignment(flat) * shard_count);
+    const std::int64_t share = flat.numel / shard_count;
+    flat.owned = {share * shard_rank, share * (shard_rank + 1)};
+    units[flat.unit].bytes += flat.bytes(flat.compute_dtype);
+  }
+}
+
+int Layout::index_of(const at::Tensor& tensor, const char* user) const {
+  const auto found = indices_.find(tensor.unsafeGetTensorImpl());
+  if (found == indices_.end()) {
+    throw Error(absl::StrCat(user, " was given a tensor that is no parameter of this sharded model"));
+  }
+  return found->second;
+}
+
+void Layout::add_to_unit(const NamedTensor& parameter) {
+  Unit& unit = units.back();
+  const Flat wanted = flat_for(parameter.tensor, unit_count() - 1);
+  auto place = std::ranges::find_if(unit.flats, [&](int i) { return can_share(flats[i], wanted); });
+  if (place == unit.flats.end()) {
+    place = unit.flats.insert(place, flat_count());
+    flats.push_back(wanted);
+  }
+  Flat& flat = flats[*place];
+  const std::int64_t begin = round_up(flat.numel, alignment(flat));
+  flat.numel = begin + parameter.tensor.numel();
+  const int index = indices_.at(parameter.tensor.unsafeGetTensorImpl());
+  flat.parameters.push_back(index);
+  parameters[index] = {parameter.name, parameter.tensor, *place, {begin, flat.numel},
+                       dense_strides(parameter.tensor)};
+}
+
+}  // namespace lockstep::internal

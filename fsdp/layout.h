@@ -1,0 +1,102 @@
+// Where every parameter lies. Each rank owns one contiguous part of a flat, so an all-gather writes
+// straight into the memory that operators read.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "lockstep/fsdp/paged_storage.h"
+#include "lockstep/fsdp/unit_plan.h"
+
+namespace lockstep::internal {
+
+// Elements [begin, end) of a flat.
+struct Range {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  std::int64_t size() const { return end - begin; }
+  // The part of this range that lies in `other`. If there is none, an empty range inside `other`.
+  Range within(const Range& other) const {
+    return {std::clamp(begin, other.begin, other.end), std::clamp(end, other.begin, other.end)};
+  }
+  // This range's overlap with `held`, as a view of the tensor that holds `held`.
+  at::Tensor view(const at::Tensor& tensor, const Range& held) const {
+    const Range overlap = within(held);
+    return tensor.narrow(0, overlap.begin - held.begin, overlap.size());
+  }
+};
+
+struct Parameter {
+  std::string name;
+  at::Tensor tensor;  // The module's own.
+  int flat = 0;
+  Range range;
+  std::vector<std::int64_t> strides;
+
+  // This parameter's elements, given in one dimension, in its own shape.
+  at::Tensor shaped(const at::Tensor& elements) const {
+    return elements.as_strided(tensor.sizes(), strides);
+  }
+  // This parameter, as a view of a whole flat.
+  at::Tensor in(const at::Tensor& whole) const {
+    return shaped(whole.narrow(0, range.begin, range.size()));
+  }
+};
+
+struct Flat {
+  int unit = 0;
+  at::ScalarType compute_dtype{};  // Of the gathered parameters.
+  at::ScalarType master_dtype{};   // Of the shard and its gradient.
+  at::ScalarType reduce_dtype{};   // Of gradients on their way.
+  bool trainable = false;          // When it was sharded; requires_grad may change later.
+  std::int64_t numel = 0;          // With padding.
+  std::vector<int> parameters{};
+  Range owned{};
+  at::Tensor shard{};
+  c10::intrusive_ptr<PagedStorage> storage{};
+
+  std::int64_t bytes(at::ScalarType dtype) const {
+    return numel * static_cast<std::int64_t>(c10::elementSize(dtype));
+  }
+};
+
+struct Unit {
+  std::string name;  // For messages.
+  std::vector<int> flats{};
+  std::int64_t bytes = 0;  // When gathered.
+};
+
+inline constexpr int kRootUnit = 0;
+
+struct Layout {
+  // Leaves the shards and storages unset.
+  Layout(const UnitPlan& plan, int shard_rank, int shard_count);
+
+  // Throws, naming `user`, unless `tensor` is one of the parameters.
+  int index_of(const at::Tensor& tensor, const char* user) const;
+  // The elements of a parameter that this rank owns, as a view of its flat's shard or the like.
+  at::Tensor owned_part(int parameter, const at::Tensor& shard) const {
+    return parameters[parameter].range.view(shard, flat_of(parameter).owned);
+  }
+  const Flat& flat_of(int parameter) const { return flats[parameters[parameter].flat]; }
+  int parameter_count() const { return static_cast<int>(parameters.size()); }
+  int flat_count() const { return static_cast<int>(flats.size()); }
+  int unit_count() const { return static_cast<int>(units.size()); }
+
+  std::vector<Parameter> parameters;  // In the module's order.
+  std::vector<Flat> flats;
+  std::vector<Unit> units;
+
+ private:
+  void add_to_unit(const NamedTensor& parameter);
+
+  absl::flat_hash_map<const c10::TensorImpl*, int> indices_;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,60 @@
+#include "lockstep/fsdp/operator_traits.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <string>
+#include <unordered_map>
+
+namespace lockstep::internal {
+namespace {
+
+using Kind = OperatorTraits::Kind;
+
+Kind kind_of(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  const std::string& name = schema.name();
+  if (name == "aten::_has_compatible_shallow_copy_type") return Kind::kSetData;
+  if (name == "aten::set_") return Kind::kSet;
+  if (name == "aten::zero_") return Kind::kZero;
+  if (name == "aten::_lazy_clone") return Kind::kLazyClone;
+  if (name == "aten::embedding_renorm_") return Kind::kRenormalise;
+  if (name.starts_with("aten::_foreach_")) return Kind::kForeach;
+  // A user's operator that returns an alias may still read its bytes.
+  const bool returns_view = name.starts_with("aten::") && !schema.is_mutable() &&
+                            !schema.returns().empty() &&
+                            schema.returns().front().alias_info() != nullptr;
+  if (returns_view || op.hasTag(at::Tag::inplace_view) || name == "aten::requires_grad_" ||
+      name == "aten::retain_grad" || name == "aten::record_stream") {
+    return Kind::kNeedsNoBytes;
+  }
+  return Kind::kOrdinary;
+}
+
+OperatorTraits read_traits(const c10::OperatorHandle& op) {
+  OperatorTraits traits{kind_of(op)};
+  const std::vector<c10::Argument>& arguments = op.schema().arguments();
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    const std::string& name = arguments[i].name();
+    if (arguments[i].alias_info() != nullptr && arguments[i].alias_info()->isWrite()) {
+      traits.written.push_back(i);
+    } else if (name == "running_mean" || name == "running_var") {
+      traits.statistics.push_back(i);
+    } else if (name == "training" || name == "use_input_stats") {
+      traits.training_flag = i;
+    }
+  }
+  if (traits.statistics.empty()) traits.training_flag.reset();
+  return traits;
+}
+
+}  // namespace
+
+const OperatorTraits& traits_of(const c10::OperatorHandle& op) {
+  // Node-based, as a caller holds its entry while nested operators add theirs.
+  thread_local std::unordered_map<c10::OperatorHandle, OperatorTraits> known;
+  auto found = known.find(op);
+  if (found == known.end()) found = known.emplace(op, read_traits(op)).first;
+  return found->second;
+}
+
+}  // namespace lockstep::internal

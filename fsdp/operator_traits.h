@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+namespace c10 {
+class OperatorHandle;
+}  // namespace c10
+
+namespace lockstep::internal {
+
+// What the fallback must know about an operator, read from its schema.
+struct OperatorTraits {
+  enum class Kind : std::uint8_t {
+    kOrdinary,
+    kNeedsNoBytes,  // A view, or a change of metadata. If it does copy, the copy comes back here.
+    kSetData,       // Tensor::set_data is no operator, but asks this one first.
+    kSet,           // As torch::load uses.
+    kForeach,
+    kZero,
+    kLazyClone,
+    kRenormalise,
+  };
+
+  Kind kind = Kind::kOrdinary;
+  std::vector<std::size_t> written{};  // Arguments.
+  // The normalisations' schemas do not admit that they write their statistics, if this argument is
+  // true.
+  std::optional<std::size_t> training_flag{};
+  std::vector<std::size_t> statistics{};
+};
+
+const OperatorTraits& traits_of(const c10::OperatorHandle& op);
+
+}  // namespace lockstep::internal

@@ -1,0 +1,88 @@
+#include "lockstep/fsdp/optim/hyperparameters.h"
+
+#include <torch/optim/adagrad.h>
+#include <torch/optim/adam.h>
+#include <torch/optim/adamw.h>
+#include <torch/optim/lbfgs.h>
+#include <torch/optim/rmsprop.h>
+#include <torch/optim/sgd.h>
+
+#include <type_traits>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+namespace {
+
+namespace optim = torch::optim;
+
+template <typename Options, typename Visit>
+void visit_adam(Options& options, const Visit& visit) {
+  visit("beta1", std::get<0>(options.betas()));
+  visit("beta2", std::get<1>(options.betas()));
+  visit("eps", options.eps());
+  visit("weight_decay", options.weight_decay());
+  visit("amsgrad", options.amsgrad());
+}
+
+// Calls visit(name, field) for each option, which it may change.
+template <typename Visit>
+void visit_fields(optim::OptimizerOptions& options, const Visit& visit) {
+  double lr = options.get_lr();
+  visit("lr", lr);
+  options.set_lr(lr);
+  if (auto* adamw = dynamic_cast<optim::AdamWOptions*>(&options)) {
+    visit_adam(*adamw, visit);
+  } else if (auto* adam = dynamic_cast<optim::AdamOptions*>(&options)) {
+    visit_adam(*adam, visit);
+  } else if (auto* sgd = dynamic_cast<optim::SGDOptions*>(&options)) {
+    visit("momentum", sgd->momentum());
+    visit("dampening", sgd->dampening());
+    visit("weight_decay", sgd->weight_decay());
+    visit("nesterov", sgd->nesterov());
+  } else if (auto* rmsprop = dynamic_cast<optim::RMSpropOptions*>(&options)) {
+    visit("alpha", rmsprop->alpha());
+    visit("eps", rmsprop->eps());
+    visit("weight_decay", rmsprop->weight_decay());
+    visit("momentum", rmsprop->momentum());
+    visit("centered", rmsprop->centered());
+  } else if (auto* adagrad = dynamic_cast<optim::AdagradOptions*>(&options)) {
+    visit("lr_decay", adagrad->lr_decay());
+    visit("weight_decay", adagrad->weight_decay());
+    visit("eps", adagrad->eps());
+  }
+}
+
+}  // namespace
+
+std::vector<double> read_hyperparameters(optim::OptimizerOptions& options) {
+  std::vector<double> values;
+  visit_fields(options, [&](const char* /*name*/, double value) { values.push_back(value); });
+  return values;
+}
+
+void write_hyperparameters(optim::OptimizerOptions& options, std::span<const double> values) {
+  std::size_t next = 0;
+  visit_fields(options, [&]<typename Field>(const char* /*name*/, Field& field) {
+    field = static_cast<Field>(values[next++]);
+  });
+}
+
+std::string describe_hyperparameters(optim::OptimizerOptions& options) {
+  std::string text;
+  visit_fields(options, [&](const char* name, double value) {
+    if (value != 0 || text.empty()) absl::StrAppend(&text, text.empty() ? "" : " ", name, "=", value);
+  });
+  return text;
+}
+
+void require_elementwise(const optim::OptimizerOptions& options) {
+  if (dynamic_cast<const optim::LBFGSOptions*>(&options) != nullptr) {
+    throw Error(
+        "LBFGS cannot be sharded: it is not elementwise, as its update of one element depends on "
+        "all others. Use SGD, Adam, AdamW, RMSprop or Adagrad");
+  }
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,134 @@
+#include "lockstep/fsdp/optim/sharded_optimizer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "lockstep/collectives/control/wire.h"
+#include "lockstep/fsdp/optim/hyperparameters.h"
+
+namespace lockstep::internal {
+
+ShardedOptimizer::ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& groups,
+                                   const RuleBuilder& build, CallSite site)
+    : engine_(std::move(engine)), groups_(&groups), places_(engine_->layout().parameters.size()) {
+  const Runtime::Lock lock = engine_->runtime().enter();
+  rule_ = build(claim_parameters());
+
+  std::string membership;
+  for (const int parameter : parameters_) membership += encode(parameter, places_[parameter].group);
+  const Meeting creation{
+      .arguments = encode(engine_->context().id, membership),
+      .description = absl::StrCat("a new optimizer for model #", engine_->context().id,
+                                  ", with groups of ", absl::StrJoin(group_sizes_, ", "), " parameters"),
+      .needs_everyone = true};
+  Sequencer& sequencer = engine_->runtime().sequencer();
+  sequencer.meet(creation, site, [&](const RankSet& /*active*/) {
+    // The sequencer does not own this, which would keep the world alive from within.
+    id_ = sequencer.add(std::shared_ptr<Participant>(std::shared_ptr<void>(), this));
+  });
+}
+
+ShardedOptimizer::~ShardedOptimizer() {
+  const Runtime::Lock lock(engine_->runtime());
+  engine_->runtime().sequencer().remove(id_);
+}
+
+void ShardedOptimizer::step(CallSite site) {
+  const Runtime::Lock lock = engine_->runtime().enter();
+  check_groups_unchanged();
+  engine_->pager().check_unpinned();
+  const double factor = schedule_factor();
+  std::vector<std::vector<double>> options;
+  std::vector<std::string> described;
+  for (torch::optim::OptimizerParamGroup& group : *groups_) {
+    options.push_back(read_hyperparameters(group.options()));
+    described.push_back(describe_hyperparameters(group.options()));
+  }
+  if (schedule_) described.push_back(absl::StrCat("schedule factor ", factor));
+  const Meeting meeting{
+      .host = id_,
+      .arguments = encode(factor, options),
+      .description = absl::StrCat("step(", absl::StrJoin(described, "; "), ") on optimizer #", id_),
+      .advice = "A scheduler that counts its own steps falls behind on a rank that has joined. Use "
+                "Optimizer::set_schedule instead."};
+  engine_->runtime().sequencer().meet(meeting, site,
+                                      [&](const RankSet& /*active*/) { update(factor); });
+}
+
+void ShardedOptimizer::zero_grad(CallSite site) {
+  const Runtime::Lock lock = engine_->runtime().enter();
+  engine_->zero_grad(parameters_, site);
+}
+
+double ShardedOptimizer::schedule_factor() const {
+  const double factor = schedule_ ? schedule_(step_count_) : 1;
+  if (!std::isfinite(factor) || factor < 0) {
+    throw Error(absl::StrCat("the schedule gives a factor of ", factor, " for step ", step_count_));
+  }
+  return factor;
+}
+
+void ShardedOptimizer::attend(const Meeting& meeting, const RankSet& /*active*/) {
+  double factor = 1;
+  std::vector<std::vector<double>> options;
+  WireReader(meeting.arguments).read(factor, options);
+  for (std::size_t i = 0; i < options.size(); ++i) {
+    write_hyperparameters(groups_->at(i).options(), options[i]);
+  }
+  update(factor);
+}
+
+ShardedOptimizer::Groups ShardedOptimizer::claim_parameters() {
+  const Layout& layout = engine_->layout();
+  Groups shards;
+  for (torch::optim::OptimizerParamGroup& group : *groups_) {
+    require_elementwise(group.options());
+    std::vector<at::Tensor> views;
+    for (const at::Tensor& tensor : group.params()) {
+      const int parameter = layout.index_of(tensor, "the optimizer");
+      parameters_.push_back(parameter);
+      places_[parameter] = {shards.size(), views.size()};
+      views.push_back(layout.owned_part(parameter, layout.flat_of(parameter).shard).tensor_data());
+    }
+    group_sizes_.push_back(views.size());
+    shards.emplace_back(std::move(views), group.options().clone());
+  }
+  if (parameters_.empty()) throw Error("the optimizer was given no parameters");
+  std::ranges::sort(parameters_);
+  if (const auto twice = std::ranges::adjacent_find(parameters_); twice != parameters_.end()) {
+    throw Error(absl::StrCat("the optimizer was given parameter '", layout.parameters[*twice].name,
+                             "' twice. ShardedModel::parameters() lists tied parameters once"));
+  }
+  return shards;
+}
+
+void ShardedOptimizer::check_groups_unchanged() const {
+  const auto size_of = [](const auto& group) { return group.params().size(); };
+  if (!std::ranges::equal(*groups_, group_sizes_, {}, size_of)) {
+    throw Error(
+        "parameters cannot be added to or removed from a sharded optimizer. List frozen ones from "
+        "the start, or make a second optimizer");
+  }
+}
+
+void ShardedOptimizer::update(double schedule_factor) {
+  std::vector<UpdateRule::Group> groups;
+  for (torch::optim::OptimizerParamGroup& group : *groups_) {
+    groups.push_back({group.options().clone()});
+    groups.back().options->set_lr(group.options().get_lr() * schedule_factor);
+  }
+  const bool stepped = engine_->step(
+      parameters_, [&](std::span<const Engine::Gradient> gradients, const at::Tensor& factor) {
+        for (const auto& [parameter, sum, scale] : gradients) {
+          const Place& place = places_[parameter];
+          groups[place.group].gradients.push_back({place.index, sum, scale});
+        }
+        rule_->update(groups, factor);
+      });
+  if (stepped) ++step_count_;
+}
+
+}  // namespace lockstep::internal

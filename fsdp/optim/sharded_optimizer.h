@@ -1,0 +1,64 @@
+#pragma once
+
+#include <torch/optim/optimizer.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lockstep/fsdp/engine.h"
+#include "lockstep/fsdp/optim/schedule.h"
+#include "lockstep/fsdp/optim/update_rule.h"
+
+namespace lockstep::internal {
+
+// What is behind a lockstep::Optimizer. A step is a meeting that carries every group's options, so
+// a joined rank updates its shards exactly as the active ones do.
+class ShardedOptimizer final : public Participant {
+ public:
+  using Groups = std::vector<torch::optim::OptimizerParamGroup>;
+  using RuleBuilder = std::function<std::unique_ptr<UpdateRule>(const Groups&)>;
+
+  // Collective. `groups` are the user's, whose options may change between steps.
+  ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& groups, const RuleBuilder& build,
+                   CallSite site);
+  ShardedOptimizer(const ShardedOptimizer&) = delete;
+  ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
+  ~ShardedOptimizer() override;
+
+  // The groups have moved.
+  void rebind(Groups& groups) { groups_ = &groups; }
+
+  void step(CallSite site);
+  void zero_grad(CallSite site);
+  void set_schedule(Schedule schedule) { schedule_ = std::move(schedule); }
+  double schedule_factor() const;
+  std::int64_t step_count() const { return step_count_; }
+
+  void attend(const Meeting& meeting, const RankSet& active) override;
+
+ private:
+  struct Place {
+    std::size_t group = 0;
+    std::size_t index = 0;
+  };
+
+  // Records the groups' parameters, and returns the groups with this rank's shards in their place.
+  Groups claim_parameters();
+  void check_groups_unchanged() const;
+  void update(double schedule_factor);
+
+  std::shared_ptr<Engine> engine_;
+  Groups* groups_;
+  std::vector<std::size_t> group_sizes_;
+  std::vector<int> parameters_;  // Ascending.
+  std::vector<Place> places_;    // By parameter.
+  std::unique_ptr<UpdateRule> rule_;
+  ParticipantId id_ = 0;
+  Schedule schedule_;
+  std::int64_t step_count_ = 0;
+};
+
+}  // namespace lockstep::internal

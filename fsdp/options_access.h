@@ -1,0 +1,14 @@
+#pragma once
+
+#include "lockstep/fsdp/shard_options.h"
+
+namespace lockstep::internal {
+
+// The way to the parts of ShardOptions that users only write.
+class OptionsAccess {
+ public:
+  static const auto& predicates(const ShardOptions& options) { return options.predicates_; }
+  static const auto& listed(const ShardOptions& options) { return options.listed_; }
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+
+#include "lockstep/fsdp/engine.h"
+
+namespace lockstep::internal {
+
+// Lets an operator write a sharded parameter, or a view of one. The operator gets a stand-in that is
+// whole and in master precision, and commit() passes the result on to the shards. Both the
+// constructor and commit() are meetings, so all ranks keep one model, and joined ranks need not know
+// the operator.
+class ParameterWrite {
+ public:
+  explicit ParameterWrite(at::Tensor target);
+
+  const at::Tensor& target() const { return target_; }
+  const at::Tensor& stand_in() const { return stand_in_; }
+  void commit() const;
+
+ private:
+  at::Tensor target_;
+  std::shared_ptr<Engine> engine_;
+  int flat_;
+  Range range_;
+  at::Tensor values_;
+  at::Tensor stand_in_;
+};
+
+}  // namespace lockstep::internal

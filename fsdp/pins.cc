@@ -1,0 +1,55 @@
+#include "lockstep/fsdp/pins.h"
+
+#include <algorithm>
+
+#include "lockstep/fsdp/autograd_bridge.h"
+
+namespace lockstep::internal {
+
+Pins::~Pins() {
+  for (const Group& group : groups().first(pinned_groups_)) {
+    const Runtime::Lock lock(group.engine->runtime());
+    for (const int unit : group.units) group.engine->pager().unpin(unit);
+    if (group.units.size() > 1) group.engine->pager().evict_over_budget();
+  }
+}
+
+void Pins::add(const at::Tensor& tensor) {
+  const PagedStorage& storage = PagedStorage::of(tensor);
+  if (storage.flat() == PagedStorage::kPlaceholders) Placeholders::refuse_use();
+  std::shared_ptr<Engine> engine = storage.engine();
+  const int unit = engine->layout().flats[storage.flat()].unit;
+  auto* group = std::ranges::find(groups_, engine, &Group::engine);
+  if (group == groups_.end()) group = &groups_.emplace_back(std::move(engine));
+  if (std::ranges::find(group->units, unit) == group->units.end()) group->units.push_back(unit);
+}
+
+void Pins::acquire(Purpose purpose) {
+  const std::optional<int> task = current_graph_task();
+  for (const auto& [engine, units] : groups_) {
+    Runtime& runtime = engine->runtime();
+    Pager& pager = engine->pager();
+    const Runtime::Lock lock(runtime);
+    runtime.monitor().check();
+    // Any thread may use what the training thread holds open, as an operator's workers do.
+    const bool borrows = !task && !runtime.on_training_thread() &&
+                         std::ranges::all_of(units, [&](int unit) { return pager.is_open(unit); });
+    if (!borrows) check_thread(runtime);
+    if (task) engine->tracker().watch(*task);
+    for (const int unit : units) pager.pin(unit);
+    ++pinned_groups_;
+    if (borrows) continue;
+    std::optional<Direction> direction;
+    if (purpose == Purpose::kOperator) direction = task ? Direction::kBackward : Direction::kForward;
+    pager.make_ready(units, direction);
+  }
+}
+
+void check_thread(const Runtime& runtime) {
+  if (runtime.on_training_thread() || current_graph_task()) return;
+  throw Error(
+      "a sharded model was used by a thread other than the one that trains it, which is the last to "
+      "have made a collective call. Give other threads a plain copy of the model");
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <vector>
+
+#include "lockstep/fsdp/pins.h"
+
+namespace lockstep::internal {
+
+// What is behind an UnshardScope.
+class RawAccess {
+ public:
+  explicit RawAccess(const std::vector<at::Tensor>& tensors);
+  RawAccess(const RawAccess&) = delete;
+  RawAccess& operator=(const RawAccess&) = delete;
+  // Fails the world if the memory was written behind Lockstep's back, as the write would be lost.
+  ~RawAccess();
+
+ private:
+  Pins pins_;
+};
+
+}  // namespace lockstep::internal

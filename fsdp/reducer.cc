@@ -1,0 +1,168 @@
+#include "lockstep/fsdp/reducer.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "lockstep/kernels/kernels.h"
+#include "lockstep/offload/memory.h"
+
+namespace lockstep::internal {
+
+Reducer::Reducer(ModelContext& context)
+    : context_(context),
+      flats_(context.layout.flats.size()),
+      is_staged_(context.layout.parameters.size()) {}
+
+void Reducer::stage(int parameter, const at::Tensor& gradient) {
+  const Parameter& owner = context_.layout.parameters[parameter];
+  at::Tensor& staged = flats_[owner.flat].staged;
+  if (!staged.defined()) staged = acquire_staging(owner.flat);
+  const bool first = !is_staged_[parameter];
+  is_staged_[parameter] = true;
+  context_.streams.run(Stream::kCompute, "stage", {.writes = {staged}}, [&] {
+    const at::Tensor target = owner.in(staged);
+    if (first && !gradient.is_sparse()) {
+      target.copy_(gradient);
+      return;
+    }
+    if (first) target.zero_();
+    target.add_(gradient);
+  });
+}
+
+void Reducer::request_reduce(int flat) {
+  const int unit = context_.layout.flats[flat].unit;
+  context_.runtime.sequencer().request(
+      context_.request(Action::kReduce, flat, unit, Direction::kBackward), [&] { reduce(flat); });
+}
+
+void Reducer::reduce(int flat) {
+  if (!has_staged(flat)) {
+    serve(flat);
+    return;
+  }
+  const at::Tensor whole = std::exchange(flats_[flat].staged, {});
+  zero_unstaged(context_.layout.flats[flat], whole);
+  launch(flat, whole);
+}
+
+void Reducer::serve(int flat) {
+  const at::Tensor zeros = acquire_staging(flat);
+  zero(zeros);
+  launch(flat, zeros);
+}
+
+void Reducer::await() {
+  context_.streams.wait(Stream::kCompute, reduced_, Edge::kReduced);
+  retire_in_flight();
+}
+
+at::Tensor Reducer::sum_of(int parameter) const {
+  const FlatState& state = flats_[context_.layout.parameters[parameter].flat];
+  TORCH_INTERNAL_ASSERT(state.has_sum);
+  return context_.layout.owned_part(parameter, state.sum);
+}
+
+void Reducer::scale(const at::Tensor& factor) {
+  factor_ = factor_.defined() ? factor_.mul(factor) : factor;
+}
+
+void Reducer::clear(std::span<const int> parameters) {
+  const Layout& layout = context_.layout;
+  std::vector<std::size_t> cleared(flats_.size());
+  for (const int parameter : parameters) {
+    is_staged_[parameter] = false;
+    ++cleared[layout.parameters[parameter].flat];
+  }
+  for (int flat = 0; flat < layout.flat_count(); ++flat) {
+    FlatState& state = flats_[flat];
+    const std::vector<int>& members = layout.flats[flat].parameters;
+    if (cleared[flat] == members.size()) state.has_sum = false;
+    if (has_staged(flat) && std::ranges::none_of(members, [&](int i) { return is_staged_[i]; })) {
+      context_.pool.release(std::exchange(state.staged, {}), Stream::kCompute,
+                            context_.streams.record(Stream::kCompute));
+    }
+  }
+  // Flats that are only partly cleared go on being added to.
+  for (const int parameter : parameters) {
+    if (!flats_[layout.parameters[parameter].flat].has_sum) continue;
+    await();
+    zero(sum_of(parameter));
+  }
+  if (std::ranges::none_of(flats_, &FlatState::has_sum)) factor_.reset();
+}
+
+std::int64_t Reducer::staged_bytes() const {
+  std::size_t bytes = 0;
+  for (const FlatState& state : flats_) bytes += state.staged.defined() ? state.staged.nbytes() : 0;
+  return static_cast<std::int64_t>(bytes);
+}
+
+std::int64_t Reducer::sum_bytes() const {
+  std::size_t bytes = 0;
+  for (const FlatState& state : flats_) bytes += state.sum.defined() ? state.sum.nbytes() : 0;
+  return static_cast<std::int64_t>(bytes);
+}
+
+at::Tensor Reducer::acquire_staging(int flat) {
+  const Flat& shape = context_.layout.flats[flat];
+  return context_.pool.acquire(shape.numel, shape.reduce_dtype, Stream::kCompute);
+}
+
+// Zeroes the padding and the parameters that got no gradient, and marks all as no longer staged.
+void Reducer::zero_unstaged(const Flat& flat, const at::Tensor& whole) {
+  std::int64_t covered = 0;
+  for (const int parameter : flat.parameters) {
+    if (!is_staged_[parameter]) continue;
+    is_staged_[parameter] = false;
+    const Range& range = context_.layout.parameters[parameter].range;
+    if (covered < range.begin) zero(whole.slice(0, covered, range.begin));
+    covered = range.end;
+  }
+  if (covered < flat.numel) zero(whole.slice(0, covered));
+}
+
+void Reducer::launch(int index, const at::Tensor& whole) {
+  const Flat& flat = context_.layout.flats[index];
+  FlatState& state = flats_[index];
+  apply_factor();
+  if (!state.sum.defined()) {
+    state.sum = allocate(flat.owned.size(), flat.master_dtype, context_.runtime.device());
+  }
+  const bool add = std::exchange(state.has_sum, true);
+  context_.streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+  context_.streams.run(Stream::kReduce, "reduce", {.writes = {whole, state.sum}},
+                       [&group = context_.shard_group, whole, sum = state.sum, add] {
+                         group.reduce_scatter(Stream::kReduce, whole, ReduceOp::kSum);
+                         const at::Tensor mine = group.part(whole, group.rank());
+                         (add ? kernels::accumulate : kernels::cast)(sum, mine, 1);
+                       });
+  retire_in_flight();
+  in_flight_ = whole;
+  reduced_ = context_.streams.record(Stream::kReduce);
+  ++context_.counters.reduces;
+  context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
+}
+
+void Reducer::apply_factor() {
+  if (!factor_.defined()) return;
+  const at::Tensor factor = std::exchange(factor_, {});
+  for (int flat = 0; flat < context_.layout.flat_count(); ++flat) {
+    if (!flats_[flat].has_sum) continue;
+    const at::Tensor& sum = flats_[flat].sum;
+    // A factor that is not finite must not spoil the zeros of parameters that have been cleared.
+    context_.streams.run(Stream::kCompute, "scale", {.writes = {sum}},
+                         [&] { sum.copy_(sum.where(sum.eq(0), sum.mul(factor))); });
+  }
+}
+
+void Reducer::retire_in_flight() {
+  if (!in_flight_.defined()) return;
+  context_.pool.release(std::exchange(in_flight_, {}), Stream::kReduce, reduced_);
+}
+
+void Reducer::zero(const at::Tensor& tensor) {
+  context_.streams.run(Stream::kCompute, "zero", {.writes = {tensor}}, [&] { tensor.zero_(); });
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "lockstep/fsdp/model_context.h"
+
+namespace lockstep::internal {
+
+// Moves gradients from autograd to their owners. They are *staged* whole, flat by flat, then
+// reduce-scattered, and added to the flat's *sum*: a shard of the undivided total over all ranks
+// and all backwards since it was cleared.
+class Reducer {
+ public:
+  explicit Reducer(ModelContext& context);
+
+  void stage(int parameter, const at::Tensor& gradient);
+  bool has_staged(int flat) const { return flats_[flat].staged.defined(); }
+
+  // Reduces what is staged for a flat, once the other ranks agree.
+  void request_reduce(int flat);
+  // The same, when all ranks are bound to make this call. With nothing staged, sends zeros.
+  void reduce(int flat);
+  // Sends zeros for a flat that only others want reduced, and keeps what is staged.
+  void serve(int flat);
+  // Makes the compute stream wait for every reduce so far.
+  void await();
+
+  // The elements of a parameter's sum that this rank owns. Its flat must have been reduced.
+  at::Tensor sum_of(int parameter) const;
+  // Multiplies all sums by a scalar tensor. This is put off, so that an optimizer can fold it into
+  // its own pass: until more is added, the true sums are sum_of() times factor(), if that is defined.
+  void scale(const at::Tensor& factor);
+  const at::Tensor& factor() const { return factor_; }
+
+  // Drops both the staged and the summed gradients of these parameters.
+  void clear(std::span<const int> parameters);
+
+  std::int64_t staged_bytes() const;
+  std::int64_t sum_bytes() const;
+
+ private:
+  struct FlatState {
+    at::Tensor staged;
+    at::Tensor sum;
+    bool has_sum = false;  // If not, `sum` holds old values, which the next reduce overwrites.
+  };
+
+  at::Tensor acquire_staging(int flat);
+  void zero_unstaged(const Flat& flat, const at::Tensor& whole);
+  void launch(int index, const at::Tensor& whole);
+  void apply_factor();
+  void retire_in_flight();
+  void zero(const at::Tensor& tensor);
+
+  ModelContext& context_;
+  std::vector<FlatState> flats_;
+  std::vector<bool> is_staged_;  // By parameter.
+  at::Tensor factor_;
+  // The latest reduce keeps its buffer out of the pool, or the next unit would wait to reuse it.
+  at::Tensor in_flight_;
+  Event reduced_;
+};
+
+}  // namespace lockstep::internal

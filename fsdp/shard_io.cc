@@ -1,0 +1,84 @@
+#include "lockstep/fsdp/shard_io.h"
+
+#include <ATen/ops/empty.h>
+
+#include "lockstep/collectives/control/wire.h"
+#include "lockstep/offload/memory.h"
+
+namespace lockstep::internal {
+
+void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& engine) {
+  const c10::Device device = context.runtime.device();
+  for (int index = 0; index < context.layout.flat_count(); ++index) {
+    Flat& flat = context.layout.flats[index];
+    const bool is_source = context.runtime.rank() == 0;
+    const at::Tensor whole = allocate(flat.numel, flat.master_dtype, device);
+    if (is_source) whole.zero_();
+    flat.storage =
+        c10::make_intrusive<PagedStorage>(engine, index, flat.bytes(flat.compute_dtype), device);
+    for (const int member : flat.parameters) {
+      const Parameter& parameter = context.layout.parameters[member];
+      if (is_source) parameter.in(whole).copy_(parameter.tensor);
+      parameter.tensor.mutable_grad().reset();
+      parameter.tensor.set_data(flat.storage->make_tensor(
+          flat.compute_dtype, parameter.tensor.sizes(), parameter.strides, parameter.range.begin));
+    }
+    broadcast(context.runtime, whole, 0);
+    flat.shard = allocate(flat.owned.size(), flat.master_dtype, device);
+    context.streams.run(Stream::kCompute, "fill shard", {.reads = {whole}, .writes = {flat.shard}},
+                        [&] { flat.shard.copy_(flat.owned.view(whole, {0, flat.numel})); });
+  }
+}
+
+at::Tensor assemble(ModelContext& context, const Flat& flat, const at::Tensor& shard,
+                    const Range& range) {
+  at::Tensor values = at::empty({range.size()}, at::dtype(shard.dtype()).device(context.runtime.device()));
+  context.streams.run(Stream::kCompute, "assemble", {.reads = {shard}, .writes = {values}}, [&] {
+    flat.owned.view(values, range).copy_(range.view(shard, flat.owned));
+  });
+  const std::int64_t share = flat.owned.size();
+  context.runtime.communicate(
+      "assemble", values, [&group = context.shard_group, values, range, share](Stream stream) {
+        for (std::int64_t owner = range.begin / share; owner * share < range.end; ++owner) {
+          const Range theirs{owner * share, (owner + 1) * share};
+          group.broadcast(stream, theirs.view(values, range), static_cast<int>(owner));
+        }
+      });
+  return values;
+}
+
+void broadcast(Runtime& runtime, const at::Tensor& tensor, int root) {
+  runtime.communicate("broadcast", tensor, [&world = runtime.transport(), tensor, root](Stream stream) {
+    world.broadcast(stream, tensor.view(-1), root);
+  });
+}
+
+void broadcast_buffers(Runtime& runtime, const std::vector<NamedTensor>& buffers, int root) {
+  if (buffers.empty()) return;
+  std::vector<std::vector<std::int64_t>> shapes;
+  std::vector<at::ScalarType> dtypes;
+  for (const NamedTensor& buffer : buffers) {
+    shapes.push_back(buffer.tensor.sizes().vec());
+    dtypes.push_back(buffer.tensor.scalar_type());
+  }
+  const bool is_root = runtime.rank() == root;
+  const std::string theirs = runtime.channel().any(is_root ? encode(shapes, dtypes) : "", "buffers");
+  WireReader(theirs).read(shapes, dtypes);
+
+  for (std::size_t i = 0; i < buffers.size(); ++i) {
+    const at::Tensor& buffer = buffers[i].tensor;
+    const at::Tensor values = at::empty(shapes[i], at::dtype(dtypes[i]).device(runtime.device()));
+    if (is_root) values.copy_(buffer);
+    broadcast(runtime, values, root);
+    const bool fits = buffer.sizes() == values.sizes() && buffer.dtype() == values.dtype() &&
+                      buffer.device() == values.device() && buffer.is_non_overlapping_and_dense();
+    // In place where possible, as the module may hold views of the buffer.
+    if (fits) {
+      buffer.copy_(values);
+    } else {
+      buffer.set_data(values);
+    }
+  }
+}
+
+}  // namespace lockstep::internal

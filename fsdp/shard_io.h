@@ -1,0 +1,28 @@
+// Moves values between whole tensors and shards. Every function is collective over all ranks, joined
+// ones too, so it belongs in the body of a meeting.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "lockstep/fsdp/model_context.h"
+
+namespace lockstep::internal {
+
+// Fills the shards with rank 0's values and repoints the module's parameters at paged storage, one
+// flat at a time, so that their old memory is freed on the way.
+void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& engine);
+
+// Returns `range` of a flat, whole, given each rank's `shard` of it.
+at::Tensor assemble(ModelContext& context, const Flat& flat, const at::Tensor& shard,
+                    const Range& range);
+
+// Overwrites a contiguous tensor on the world's device with that of rank `root`.
+void broadcast(Runtime& runtime, const at::Tensor& tensor, int root);
+
+// Gives every rank the buffers of rank `root`, whatever sizes its own have taken on.
+void broadcast_buffers(Runtime& runtime, const std::vector<NamedTensor>& buffers, int root);
+
+}  // namespace lockstep::internal

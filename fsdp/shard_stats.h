@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep {
+
+/// One rank's counters for one sharded model.
+struct ShardStats {
+  /// This rank's share of the parameters, and of their gradients.
+  std::int64_t parameter_bytes = 0;
+  std::int64_t gradient_bytes = 0;
+  /// Whole parameters held now, and the most ever held.
+  std::int64_t gathered_bytes = 0;
+  std::int64_t peak_gathered_bytes = 0;
+  /// Whole gradients that have not been reduced yet.
+  std::int64_t unreduced_bytes = 0;
+  /// Everything allocated for whole parameters and gradients, in use or waiting to be reused.
+  std::int64_t buffer_bytes = 0;
+
+  /// Collectives so far, those served for other ranks included, and their unsharded sizes.
+  std::int64_t gathers = 0;
+  std::int64_t gather_traffic_bytes = 0;
+  std::int64_t reduces = 0;
+  std::int64_t reduce_traffic_bytes = 0;
+  /// The gathers that this rank started before it needed them.
+  std::int64_t prefetches = 0;
+  /// The rounds in which the world's ranks have agreed on what to run next.
+  std::int64_t rounds = 0;
+};
+
+}  // namespace lockstep

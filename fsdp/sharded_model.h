@@ -1,0 +1,92 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "lockstep/collectives/call_site.h"
+#include "lockstep/collectives/world.h"
+#include "lockstep/fsdp/shard_options.h"
+#include "lockstep/fsdp/shard_stats.h"
+
+namespace lockstep {
+
+namespace internal {
+class Engine;
+class ModelAccess;
+class RawAccess;
+}  // namespace internal
+
+/// While it lives, some parameters are whole on this rank and their memory can be read directly:
+/// by data_ptr(), an accessor, torch::save or a fused TorchScript kernel. Write through tensor
+/// operators only; a write through a pointer fails the world when the scope ends. An optimizer
+/// cannot step inside a scope.
+class [[nodiscard]] UnshardScope {
+ public:
+  explicit UnshardScope(std::unique_ptr<internal::RawAccess> access);
+  UnshardScope(UnshardScope&& other) noexcept;
+  UnshardScope& operator=(UnshardScope&& other) noexcept;
+  UnshardScope(const UnshardScope&) = delete;
+  UnshardScope& operator=(const UnshardScope&) = delete;
+  ~UnshardScope();
+
+ private:
+  std::unique_ptr<internal::RawAccess> access_;
+};
+
+/// The sharded state of a module. A cheap handle: keep it, a copy or its optimizer for as long as
+/// the module is used.
+///
+/// The module is called as before. Forward and backward are not collective: each rank may run any
+/// part of the model, any number of times, and the others serve it. Writing a parameter with a
+/// tensor operator is collective, and all ranks keep the first active rank's result. A parameter's
+/// grad() is a placeholder that throws when read.
+class ShardedModel {
+ public:
+  /// Runs backward on a loss that is a *sum* over `weight` items, such as tokens. The next step
+  /// uses the gradient of the mean over all items of all ranks and calls; if there were none, it is
+  /// skipped. The weight also counts for any other sharded model that the loss reaches. Not
+  /// collective. Within one step, use either this or plain backward().
+  void backward(const at::Tensor& loss, double weight) const;
+
+  /// With false, backward keeps whole gradients on this rank and does not reduce them, which trades
+  /// memory for traffic when accumulating. Clipping, stepping and sync_gradients() reduce whatever
+  /// was kept. Not collective.
+  void set_requires_gradient_sync(bool sync) const;
+
+  /// Collective. Finishes reducing all gradients. Clipping and stepping do this by themselves.
+  void sync_gradients(CallSite site = CallSite::current()) const;
+
+  /// Collective. Scales the gradients so that their L2 norm is at most `max_norm`, which may be
+  /// infinity. Returns the norm before that, as a double scalar on world().device(). If it is not
+  /// finite, the next step changes no parameter and no optimizer state.
+  at::Tensor clip_grad_norm_(double max_norm, CallSite site = CallSite::current()) const;
+
+  /// Collective. Discards the gradients of all parameters.
+  void zero_grad(CallSite site = CallSite::current()) const;
+
+  /// Gathers the whole model, or the units that hold `parameters`. Not collective.
+  UnshardScope unshard() const;
+  UnshardScope unshard(const std::vector<at::Tensor>& parameters) const;
+
+  /// The module's parameters, tied ones once.
+  std::vector<at::Tensor> parameters() const;
+  const World& world() const { return world_; }
+  ShardStats stats() const;
+
+ private:
+  friend class internal::ModelAccess;
+  ShardedModel(World world, std::shared_ptr<internal::Engine> engine);
+
+  World world_;
+  std::shared_ptr<internal::Engine> engine_;
+};
+
+/// Collective. Shards `module` in place, and moves it to world.device(). Every rank must have built
+/// the same architecture; all then hold rank 0's parameters and buffers.
+[[nodiscard]] ShardedModel fully_shard(torch::nn::Module& module, const World& world,
+                                       const ShardOptions& options = {},
+                                       CallSite site = CallSite::current());
+
+}  // namespace lockstep
