@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "nlohmann/json.hpp"
+
+namespace transformer {
+
+/// A Hugging Face config.json. Each setting is crossed off as it is read, so that none is ignored
+/// by accident. Errors name the file and the setting.
+class ConfigJson {
+ public:
+  using Names = std::initializer_list<std::string_view>;
+
+  explicit ConfigJson(std::string path);
+
+  const std::string& path() const { return path_; }
+
+  /// A positive whole number, under any of its `names`. Null counts as absent.
+  std::optional<std::int64_t> size(Names names);
+  /// A number from 0 up to but excluding 1.
+  std::optional<double> fraction(std::string_view name);
+  /// Throws if the setting is present and is none of the `implemented` values, given as JSON.
+  void require(std::string_view name, Names implemented);
+  void ignore(Names names);
+
+  /// Throws if a setting is left, other than those that affect no model's training.
+  void refuse_unread();
+
+ private:
+  std::optional<nlohmann::json> take(std::string_view name);
+
+  std::string path_;
+  nlohmann::json unread_;
+};
+
+}  // namespace transformer

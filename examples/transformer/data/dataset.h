@@ -1,0 +1,36 @@
+#pragma once
+
+#include <compare>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+namespace transformer {
+
+/// Each token but the first is a target, predicted from those before it.
+using Sample = std::vector<std::int64_t>;
+
+struct SampleId {
+  std::size_t file = 0;
+  std::int64_t index = 0;
+
+  std::strong_ordering operator<=>(const SampleId&) const = default;
+};
+
+struct SampleFormat {
+  /// The most targets in a sample.
+  std::int64_t seq_len = 0;
+  std::int64_t vocab_size = 0;
+};
+
+/// Files of samples, to be read in any order.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+
+  virtual std::vector<std::int64_t> samples_per_file() const = 0;
+  /// Returns 2 to seq_len + 1 tokens.
+  virtual Sample read(SampleId id) = 0;
+};
+
+}  // namespace transformer

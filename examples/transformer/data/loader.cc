@@ -1,0 +1,80 @@
+#include "lockstep/examples/transformer/data/loader.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_join.h"
+#include "lockstep/examples/transformer/data/file_dataset.h"
+#include "lockstep/examples/transformer/data/list_files.h"
+#include "lockstep/examples/transformer/data/random.h"
+#include "lockstep/examples/transformer/fail.h"
+
+namespace transformer {
+namespace {
+
+std::unique_ptr<Dataset> open_dataset(const LoaderOptions& options) {
+  if (is_mock(options.paths)) {
+    return std::make_unique<MockDataset>(options.mock_samples, options.format,
+                                         options.dealing.seed);
+  }
+  return std::make_unique<FileDataset>(list_files(options.paths), options.format);
+}
+
+DealOptions dealing_for(const LoaderOptions& options) {
+  DealOptions dealing = options.dealing;
+  // Mock data is one file, which would otherwise all go to rank 0.
+  if (is_mock(options.paths)) dealing.deal = Deal::kSamples;
+  return dealing;
+}
+
+}  // namespace
+
+bool is_mock(const std::vector<std::string>& paths) {
+  return paths.size() == 1 && paths.front() == "mock";
+}
+
+Loader::Loader(const LoaderOptions& options, int rank, int world_size)
+    : options_(options),
+      dataset_(open_dataset(options)),
+      dealer_(dataset_->samples_per_file(), dealing_for(options), rank, world_size) {
+  if (largest_batch_count() == 0) {
+    fail("there is no data in '", absl::StrJoin(options.paths, ","),
+         "': a sample needs a file of at least two tokens");
+  }
+}
+
+std::int64_t Loader::batch_count() const { return batches_for(dealer_.hand_size()); }
+
+std::int64_t Loader::largest_batch_count() const {
+  return batches_for(std::ranges::max(dealer_.hand_sizes()));
+}
+
+Batch Loader::batch(std::int64_t epoch, std::int64_t index) {
+  const std::int64_t begin = index * options_.batch_size;
+  const std::int64_t end = std::min(begin + options_.batch_size, dealer_.hand_size());
+  std::vector<Sample> samples;
+  for (std::int64_t position = begin; position < end; ++position) {
+    samples.push_back(dataset_->read(dealer_.sample(epoch, position)));
+  }
+  return make_batch(samples, options_.format.seq_len);
+}
+
+Sample Loader::first_sample() {
+  const Dealer in_file_order(dataset_->samples_per_file(), {}, /*rank=*/0, /*world_size=*/1);
+  return dataset_->read(in_file_order.sample(/*epoch=*/0, /*position=*/0));
+}
+
+std::uint64_t Loader::fingerprint() const {
+  std::vector<std::int64_t> facts = dataset_->samples_per_file();
+  facts.insert(facts.end(), {options_.format.seq_len, options_.batch_size,
+                             static_cast<std::int64_t>(options_.dealing.deal),
+                             static_cast<std::int64_t>(options_.dealing.shuffle)});
+  std::uint64_t hash = options_.dealing.seed;
+  for (const std::int64_t fact : facts) hash = random_bits(hash, fact);
+  return hash;
+}
+
+std::int64_t Loader::batches_for(std::int64_t samples) const {
+  return (samples + options_.batch_size - 1) / options_.batch_size;
+}
+
+}  // namespace transformer

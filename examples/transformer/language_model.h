@@ -1,0 +1,47 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "lockstep/examples/transformer/data/batch.h"
+#include "lockstep/examples/transformer/data/dataset.h"
+#include "lockstep/examples/transformer/gpt2_config.h"
+#include "lockstep/fsdp/sharded_model.h"
+
+namespace transformer {
+
+/// A sharded model that predicts the next token. The trainer knows architectures only through this.
+class LanguageModel {
+ public:
+  /// Collective. Builds fresh weights from libtorch's generator, and makes each block a unit.
+  static LanguageModel build(const Gpt2Config& config, const lockstep::World& world);
+
+  const lockstep::ShardedModel& sharded() const { return sharded_; }
+  std::int64_t parameter_count() const;
+
+  /// Returns the cross-entropy summed over the batch's targets, on the device, for backward.
+  at::Tensor training_loss(const Batch& batch);
+  /// The same, without dropout or gradients.
+  at::Tensor evaluation_loss(const Batch& batch);
+  /// Returns `prompt` and `count` tokens more, each drawn given at most `context` before it.
+  Sample generate(const Sample& prompt, std::int64_t count, std::int64_t context);
+
+ private:
+  /// From [batch, length] tokens to [batch, length, vocabulary] logits.
+  using Forward = std::function<at::Tensor(const at::Tensor&)>;
+
+  LanguageModel(std::shared_ptr<torch::nn::Module> module, Forward forward,
+                const lockstep::World& world, const lockstep::ShardOptions& options);
+
+  at::Tensor loss(const Batch& batch);
+  at::Tensor to_device(at::IntArrayRef tokens) const;
+
+  std::shared_ptr<torch::nn::Module> module_;
+  Forward forward_;
+  lockstep::ShardedModel sharded_;
+};
+
+}  // namespace transformer

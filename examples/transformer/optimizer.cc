@@ -1,0 +1,57 @@
+#include "lockstep/examples/transformer/optimizer.h"
+
+#include <torch/optim/sgd.h>
+
+#include <vector>
+
+#include "lockstep/fsdp/optim/adamw.h"
+#include "lockstep/fsdp/optim/schedule.h"
+
+namespace transformer {
+namespace {
+
+constexpr double kBeta1 = 0.9;
+
+template <typename TorchOptions>
+lockstep::Optimizer::ParamGroups decay_matrices_only(const lockstep::ShardedModel& model,
+                                                     TorchOptions options, double weight_decay) {
+  std::vector<at::Tensor> matrices;
+  std::vector<at::Tensor> vectors;
+  for (const at::Tensor& parameter : model.parameters()) {
+    (parameter.dim() >= 2 ? matrices : vectors).push_back(parameter);
+  }
+  lockstep::Optimizer::ParamGroups groups;
+  groups.emplace_back(matrices, std::make_unique<TorchOptions>(options.weight_decay(weight_decay)));
+  groups.emplace_back(vectors, std::make_unique<TorchOptions>(options.weight_decay(0)));
+  return groups;
+}
+
+lockstep::Schedule make_schedule(const OptimizerOptions& options,
+                                 std::optional<std::int64_t> total_steps) {
+  if (options.schedule == ScheduleKind::kConstant) {
+    return lockstep::warmup_schedule(options.warmup_steps);
+  }
+  const double final_factor = options.lr > 0 ? options.min_lr / options.lr : 0;
+  return lockstep::cosine_schedule(options.warmup_steps, total_steps.value(), final_factor);
+}
+
+}  // namespace
+
+std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel& model,
+                                                    const OptimizerOptions& options,
+                                                    std::optional<std::int64_t> total_steps) {
+  std::unique_ptr<lockstep::Optimizer> optimizer;
+  if (options.kind == OptimizerKind::kAdamW) {
+    const auto adamw = torch::optim::AdamWOptions(options.lr).betas({kBeta1, options.beta2});
+    optimizer = std::make_unique<lockstep::AdamW>(
+        model, decay_matrices_only(model, adamw, options.weight_decay), adamw);
+  } else {
+    const torch::optim::SGDOptions sgd(options.lr);
+    optimizer = std::make_unique<lockstep::Optimizer>(lockstep::Optimizer::wrap<torch::optim::SGD>(
+        model, decay_matrices_only(model, sgd, options.weight_decay), sgd));
+  }
+  optimizer->set_schedule(make_schedule(options, total_steps));
+  return optimizer;
+}
+
+}  // namespace transformer

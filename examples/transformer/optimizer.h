@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+
+#include "lockstep/examples/transformer/options.h"
+#include "lockstep/fsdp/optim/optimizer.h"
+
+namespace transformer {
+
+/// Collective. Returns the optimizer with its schedule set. A cosine needs `total_steps`.
+std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel& model,
+                                                    const OptimizerOptions& options,
+                                                    std::optional<std::int64_t> total_steps);
+
+}  // namespace transformer

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/collectives/init_options.h"
+#include "lockstep/examples/transformer/data/dealer.h"
+
+namespace transformer {
+
+enum class OptimizerKind : std::uint8_t { kAdamW, kSgd };
+enum class ScheduleKind : std::uint8_t { kConstant, kCosine };
+
+struct OptimizerOptions {
+  OptimizerKind kind{};
+  double lr{};
+  double min_lr{};
+  ScheduleKind schedule{};
+  std::int64_t warmup_steps{};
+  double beta2{};
+  double weight_decay{};
+};
+
+/// A run's settings. The flags of the same names, in flags.cc, explain them and have the defaults.
+struct TrainOptions {
+  std::string model;
+  std::optional<double> dropout;
+
+  std::vector<std::string> data;
+  std::vector<std::string> val_data;
+  DealOptions dealing;
+  std::optional<std::int64_t> seq_len;
+  std::int64_t batch_size{};
+  std::int64_t accumulate{};
+
+  std::optional<std::int64_t> steps;
+  std::optional<std::int64_t> epochs;
+  OptimizerOptions optimizer;
+  double clip{};
+
+  lockstep::InitOptions world;
+
+  std::int64_t eval_every{};
+  std::string metrics;
+  std::int64_t sample_tokens{};
+};
+
+}  // namespace transformer

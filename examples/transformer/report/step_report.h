@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+namespace transformer {
+
+/// One optimizer step, over all ranks.
+struct StepReport {
+  /// From 1.
+  std::int64_t step = 0;
+  /// The mean over `tokens` targets.
+  double loss = 0;
+  std::int64_t tokens = 0;
+  int active_ranks = 0;
+  /// The ranks that had no data for this step, in order.
+  std::vector<int> joined_ranks;
+  double lr = 0;
+  /// Before clipping.
+  double grad_norm = 0;
+  double seconds = 0;
+  /// The highest of any rank so far.
+  std::int64_t peak_memory_bytes = 0;
+};
+
+}  // namespace transformer

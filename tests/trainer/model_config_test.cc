@@ -1,0 +1,75 @@
+#include "lockstep/examples/transformer/model_config.h"
+
+#include <fstream>
+#include <stdexcept>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
+
+namespace transformer {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+Gpt2Config read(const std::string& text) {
+  const std::string path = testing::TempDir() + "/config.json";
+  std::ofstream(path, std::ios::binary) << text;
+  return find_model_config(path);
+}
+
+TEST(ModelConfig, PresetsHaveThePublishedParameterCounts) {
+  const auto count = [](const std::string& name) {
+    const Gpt2Config config = find_model_config(name);
+    const auto block = (12 * config.n_embd) + 13;
+    return config.n_embd * (config.vocab_size + config.n_positions + (config.n_layer * block) + 2);
+  };
+  EXPECT_EQ(count("gpt2"), 124'439'808);
+  EXPECT_EQ(count("gpt2-medium"), 354'823'168);
+  EXPECT_EQ(count("gpt2-large"), 774'030'080);
+  EXPECT_EQ(count("gpt2-xl"), 1'557'611'200);
+}
+
+TEST(ModelConfig, MissingSettingsTakeTheDefaultsOfTransformers) {
+  const Gpt2Config config = read(R"({"n_layer": 2, "n_inner": null, "attn_pdrop": 0})");
+  EXPECT_EQ(config.n_layer, 2);
+  EXPECT_EQ(config.n_embd, 768);
+  EXPECT_FALSE(config.n_inner.has_value());
+  EXPECT_EQ(config.attn_pdrop, 0);
+  EXPECT_EQ(config.resid_pdrop, 0.1);
+}
+
+TEST(ModelConfig, ReadsAliasesAndWindowsText) {
+  EXPECT_EQ(read("\xEF\xBB\xBF{\r\n\r\n\"hidden_size\": 24.0\r\n}\r\n").n_embd, 24);
+}
+
+TEST(ModelConfig, NamesTheFileAndWhatItRefuses) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"({"model_type": "llama", "rope_theta": 1})", R"(model_type = "llama")"},
+      {R"({"activation_function": "relu"})", R"(activation_function = "relu")"},
+      {R"({"tie_word_embeddings": false})", "tie_word_embeddings = false"},
+      {R"({"scale_attn_weights": false})", "scale_attn_weights"},
+      {R"({"add_cross_attention": true})", "add_cross_attention"},
+      {R"({"n_layers": 2})", "'n_layers' is not implemented"},
+      {R"({"n_layer": 0})", "n_layer must be"},
+      {R"({"n_layer": 1.5})", "n_layer must be"},
+      {R"({"n_layer": "2"})", "n_layer must be"},
+      {R"({"n_embd": 24, "hidden_size": 48})", "disagree"},
+      {R"({"n_head": 5})", "must divide"},
+      {R"({"attn_pdrop": 1})", "attn_pdrop must be"},
+      {"[]", "JSON object"},
+      {"", "not JSON"},
+      {std::string(100, '['), "nested"},
+  };
+  for (const auto& [text, message] : cases) {
+    EXPECT_THAT([&] { read(text); }, ThrowsMessage<std::runtime_error>(
+                                         AllOf(HasSubstr("config.json"), HasSubstr(message))));
+  }
+}
+
+}  // namespace
+}  // namespace transformer

@@ -1,0 +1,54 @@
+"""Python programs and tests, run by the environment's interpreter, which has PyTorch.
+
+Bazel's own Python rules would download a toolchain. Modules import their siblings by plain name.
+"""
+
+_PYTHON = "@python_environment//:python"
+
+def _paths(programs):
+    return {variable: "$(rootpath {})".format(label) for variable, label in programs.items()}
+
+def lockstep_py_binary(name, srcs = [], data = [], programs = {}, **kwargs):
+    """NAME.py, for `bazel run`.
+
+    Args:
+      name: The target's name.
+      srcs: The modules that it imports.
+      data: Other files that it reads.
+      programs: Environment variables, each to hold the relative path of the given binary.
+      **kwargs: For sh_binary.
+    """
+    native.sh_binary(
+        name = name,
+        srcs = [_PYTHON],
+        args = ["-B", "$(rootpath {}.py)".format(name)],
+        data = [name + ".py"] + srcs + data + programs.values(),
+        env = _paths(programs),
+        **kwargs
+    )
+
+def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium", **kwargs):
+    """The pytest tests in NAME.py. Select among them with `--test_arg=-kWORD`.
+
+    Args:
+      name: The target's name.
+      srcs: The modules that it imports.
+      data: Other files that it reads.
+      programs: Environment variables, each to hold the relative path of the given binary.
+      size: As for any test.
+      **kwargs: For sh_test.
+    """
+    native.sh_test(
+        name = name,
+        srcs = [_PYTHON],
+        args = [
+            "-B -m pytest -p no:cacheprovider",
+            # pytest expands the variable.
+            "--junitxml=$$XML_OUTPUT_FILE",
+            "$(rootpath {}.py)".format(name),
+        ],
+        data = [name + ".py"] + srcs + data + programs.values(),
+        env = _paths(programs) | {"HF_HUB_OFFLINE": "1"},
+        size = size,
+        **kwargs
+    )
