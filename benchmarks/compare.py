@@ -1,0 +1,145 @@
+"""Compares the trainer's step time and memory with PyTorch's, on the same GPT-2 and mock data.
+
+The peers are FSDP2, DDP and the floor: forward and backward alone, with no optimizer and no
+exchange of gradients. The defaults are GPT-2 124M in fp32 with AdamW.
+"""
+
+import argparse
+import dataclasses
+import json
+import os
+import statistics
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from measure import Job, JobError
+
+OURS = "lockstep"
+PEERS = ["fsdp2", "ddp", "floor"]
+HEAD_WIDTH = 64
+
+
+@dataclasses.dataclass
+class Result:
+    peak_bytes: int
+    # One per round.
+    step_seconds: list[float] = dataclasses.field(default_factory=list)
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
+
+
+def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    for name, default, meaning in [
+        ("layers", 12, "Transformer blocks"),
+        ("width", 768, f"a multiple of {HEAD_WIDTH}"),
+        ("vocab", 50257, "vocabulary size"),
+        ("batch_size", 1, "samples per rank"),
+        ("seq_len", 128, "tokens per sample"),
+        ("ranks", 2, "processes"),
+        ("threads", 1, "per rank"),
+        ("steps", 5, "timed steps per run"),
+        ("rounds", 3, "timed runs per engine"),
+    ]:
+        parser.add_argument(f"--{name}", type=positive, default=default, help=meaning)
+    parser.add_argument("--clip", type=float, default=0, help="gradient norm limit; 0 is off")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="which to run")
+    parser.add_argument(
+        "--trainer_flag",
+        action="append",
+        default=[],
+        help="for the trainer alone, as in --trainer_flag=--transport=gloo; may be repeated",
+    )
+    flags = parser.parse_args(arguments)
+    if flags.width % HEAD_WIDTH:
+        parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
+    return flags
+
+
+def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
+    """Every engine gets the same description of the work."""
+    config = {
+        "vocab_size": flags.vocab,
+        "n_positions": max(1024, flags.seq_len),
+        "n_embd": flags.width,
+        "n_layer": flags.layers,
+        "n_head": flags.width // HEAD_WIDTH,
+        **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0),
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    work = [
+        f"--model={folder}/config.json",
+        f"--batch_size={flags.batch_size}",
+        f"--seq_len={flags.seq_len}",
+        f"--clip={flags.clip}",
+        "--lr=3e-4",
+        "--weight_decay=0.1",
+    ]
+    commands = {OURS: [os.environ["TRAIN"], "--data=mock", *work, *flags.trainer_flag]}
+    peer_program = str(Path(__file__).with_name("torch_train.py"))
+    for peer in flags.peers:
+        commands[peer] = [sys.executable, "-B", peer_program, peer, *work]
+    return {name: Job(command, flags.ranks, flags.threads) for name, command in commands.items()}
+
+
+def measure(jobs: Mapping[str, Job], rounds: int, steps: int) -> dict[str, Result]:
+    results = {}
+    for name, job in jobs.items():
+        results[name] = Result(job.peak_bytes())
+        print(f"memory   {name:9}{results[name].peak_bytes / 2**20:8.0f} MiB", flush=True)
+    # Engines take turns, in an order that flips, so that a machine's drift favours none.
+    order = list(jobs)
+    for number in range(1, rounds + 1):
+        for name in order:
+            seconds = jobs[name].step_seconds(steps)
+            results[name].step_seconds.append(seconds)
+            print(f"round {number:<3}{name:9}{seconds:8.3f} s", flush=True)
+        order.reverse()
+    return results
+
+
+def format_table(results: Mapping[str, Result]) -> str:
+    """The speed is the median of each round's own ratio, followed by their range."""
+    ours = results[OURS]
+    lines = [
+        "| Engine | Step (s) | Peak (MiB) | Lockstep's speed | Lockstep's memory |",
+        "|---|---|---|---|---|",
+    ]
+    for name, result in results.items():
+        pairs = zip(result.step_seconds, ours.step_seconds, strict=True)
+        speeds = [theirs / own for theirs, own in pairs]
+        ratios = [
+            f"{statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f})",
+            f"{ours.peak_bytes / result.peak_bytes:.2f}x",
+        ]
+        cells = [
+            name,
+            f"{statistics.median(result.step_seconds):.3f}",
+            f"{result.peak_bytes / 2**20:.0f}",
+            *(["", ""] if name == OURS else ratios),
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def main(arguments: Sequence[str]) -> None:
+    flags = parse_flags(arguments)
+    print(", ".join(f"{name}={value}" for name, value in vars(flags).items()), flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            results = measure(make_jobs(flags, Path(folder)), flags.rounds, flags.steps)
+        except JobError as error:
+            sys.exit(str(error))
+    print(f"\n{format_table(results)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

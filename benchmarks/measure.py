@@ -1,0 +1,90 @@
+"""Runs the ranks of any engine in the same way, and measures them from outside."""
+
+import json
+import os
+import socket
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+# The first steps allocate optimizer state and learn what to prefetch.
+WARMUP_STEPS = 2
+
+
+class JobError(Exception):
+    """A rank failed. The message has every rank's output."""
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def proportional_bytes(pid: int) -> int:
+    """A process's resident memory, with each page divided among the processes that map it."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    except (FileNotFoundError, ProcessLookupError):
+        return 0
+    return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss:"))
+
+
+class Job:
+    """A command that takes the trainer's --steps and --metrics, on several ranks of this host."""
+
+    def __init__(self, command: Sequence[str], ranks: int, threads: int) -> None:
+        self._command = command
+        self._ranks = ranks
+        self._env = {
+            **os.environ,
+            "WORLD_SIZE": str(ranks),
+            "LOCAL_WORLD_SIZE": str(ranks),
+            "MASTER_ADDR": "127.0.0.1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": str(threads),
+            "MKL_NUM_THREADS": str(threads),
+            "THP_MEM_ALLOC_ENABLE": "1",
+        }
+
+    def step_seconds(self, steps: int) -> float:
+        """The median of `steps` steps after warm-up."""
+        seconds = self._run(WARMUP_STEPS + steps, watch=lambda _: time.sleep(0.2))
+        return statistics.median(seconds[WARMUP_STEPS:])
+
+    def peak_bytes(self) -> int:
+        """Of all ranks together, start-up included. A run of its own, since looking slows them."""
+        totals = [0]
+
+        def sample(pids: list[int]) -> None:
+            totals.append(sum(map(proportional_bytes, pids)))
+            time.sleep(0.005)
+
+        self._run(WARMUP_STEPS + 2, watch=sample)
+        return max(totals)
+
+    def _run(self, steps: int, watch: Callable[[list[int]], None]) -> list[float]:
+        """Calls `watch` with the ranks' process ids until they end, and returns the step times."""
+        with ExitStack() as stack:
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            metrics, log = folder / "metrics", folder / "log"
+            output = stack.enter_context(log.open("a"))
+            command = [*self._command, f"--steps={steps}", f"--metrics={metrics}"]
+            job_env = {**self._env, "MASTER_PORT": str(_free_port())}
+            processes = []
+            for rank in range(self._ranks):
+                env = {**job_env, "RANK": str(rank), "LOCAL_RANK": str(rank)}
+                process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+                processes.append(stack.enter_context(process))
+                stack.callback(process.kill)
+
+            while (statuses := {process.poll() for process in processes}) != {0}:
+                if statuses - {None, 0}:
+                    raise JobError(f"{' '.join(command)} failed:\n{log.read_text()}")
+                watch([process.pid for process in processes])
+            lines = map(json.loads, metrics.read_text().splitlines())
+            return [line["step_s"] for line in lines if "step_s" in line]

@@ -1,0 +1,89 @@
+"""One rank of a PyTorch peer. It takes the trainer's flags and writes its metrics, on mock data."""
+
+import argparse
+import dataclasses
+import json
+import time
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch_gpt2 import Gpt2, Shape
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("engine", choices=["fsdp2", "ddp", "floor"])
+    for name in ["model", "metrics"]:
+        parser.add_argument(f"--{name}", type=Path, required=True)
+    for name in ["seq_len", "batch_size", "steps"]:
+        parser.add_argument(f"--{name}", type=int, required=True)
+    for name in ["lr", "weight_decay", "clip"]:
+        parser.add_argument(f"--{name}", type=float, required=True)
+    return parser.parse_args()
+
+
+def parallelize(model: Gpt2, engine: str, device: torch.device) -> nn.Module:
+    if engine == "ddp":
+        return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if engine == "fsdp2":
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        for unit in [*model.h, model]:
+            fully_shard(unit, mesh=mesh)
+    return model
+
+
+def make_optimizer(model: nn.Module, lr: float, weight_decay: float) -> torch.optim.Optimizer:
+    groups = [
+        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": weight_decay},
+        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0},
+    ]
+    return torch.optim.AdamW(groups, lr, fused=True)
+
+
+def forward_and_backward(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+    loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+    torch.autograd.backward(loss)
+    return loss.detach()
+
+
+def train(flags: argparse.Namespace, device: torch.device) -> list[dict[str, float]]:
+    config = json.loads(flags.model.read_text())
+    shape = Shape(**{field.name: config[field.name] for field in dataclasses.fields(Shape)})
+    torch.manual_seed(0)
+    model = parallelize(Gpt2(shape).to(device), flags.engine, device)
+    optimizer = make_optimizer(model, flags.lr, flags.weight_decay)
+    torch.manual_seed(1 + dist.get_rank())
+
+    metrics = []
+    for step in range(1, flags.steps + 1):
+        start = time.perf_counter()
+        tokens = torch.randint(shape.vocab_size, (flags.batch_size, flags.seq_len + 1))
+        loss_sum = forward_and_backward(model, tokens.to(device))
+        if flags.engine != "floor":
+            if flags.clip > 0:
+                nn.utils.clip_grad_norm_(model.parameters(), flags.clip)
+            optimizer.step()
+        optimizer.zero_grad()
+        # As in the trainer, a step ends when the slowest rank has reported its loss.
+        dist.all_reduce(loss_sum)
+        loss = loss_sum.item() / dist.get_world_size()
+        metrics.append({"step": step, "loss": loss, "step_s": time.perf_counter() - start})
+    return metrics
+
+
+def main() -> None:
+    flags = parse_flags()
+    device = torch.device("cpu")
+    dist.init_process_group(dist.get_default_backend_for_device(device))
+    metrics = train(flags, device)
+    if dist.get_rank() == 0:
+        flags.metrics.write_text("".join(json.dumps(line) + "\n" for line in metrics))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
