@@ -44,9 +44,9 @@ TEST(Progress, RedrawsOneLineOnATerminalAndLeavesNotes) {
     progress.show_step(report(2, 2));
   }
   EXPECT_EQ(out.str(),
-            "\rstep 1  loss 2.500  100 tokens/s  3/3 ranks  300 MiB\x1b[K"
+            "\r\x1b[?7lstep 1  loss 2.500  100 tokens/s  3/3 ranks  300 MiB\x1b[K\x1b[?7h"
             "\r\x1b[Khello\n"
-            "\rstep 2  loss 2.500  50 tokens/s  3/3 ranks  300 MiB\x1b[K\n");
+            "\r\x1b[?7lstep 2  loss 2.500  50 tokens/s  3/3 ranks  300 MiB\x1b[K\x1b[?7h\n");
 }
 
 TEST(Progress, ShowsLongTimesInHours) {

@@ -15,6 +15,9 @@ namespace transformer {
 namespace {
 
 constexpr std::string_view kEraseRestOfLine = "\x1b[K";
+// A line that wrapped on a narrow terminal could not be redrawn.
+constexpr std::string_view kWrapOff = "\x1b[?7l";
+constexpr std::string_view kWrapOn = "\x1b[?7h";
 constexpr double kRedrawSeconds = 0.2;
 constexpr double kMinPlainSeconds = 2;
 constexpr double kMaxPlainSeconds = 60;
@@ -55,7 +58,7 @@ void Progress::show_step(const StepReport& report) {
   }
   if (!is_line_due(report.step)) return;
   if (terminal_ && report.step != total_steps_) {
-    out_ << '\r' << line(report) << kEraseRestOfLine << std::flush;
+    out_ << '\r' << kWrapOff << line(report) << kEraseRestOfLine << kWrapOn << std::flush;
     line_is_open_ = true;
   } else {
     note(line(report));
