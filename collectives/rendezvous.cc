@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <future>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
@@ -24,7 +25,7 @@ using std::chrono::milliseconds;
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
 // A store that accepts a connection answers at once. What stays silent is some other program.
-constexpr milliseconds kHandshakeTime{5000};
+constexpr milliseconds kHandshakeTime{15000};
 // How long a rank that is about to fail spends on letting the others know why.
 constexpr milliseconds kCourtesyTime{3000};
 constexpr milliseconds kPollInterval{5};
@@ -51,6 +52,21 @@ bool poll_until(Deadline deadline, absl::FunctionRef<bool()> done) {
     std::this_thread::sleep_for(kPollInterval);
   }
   return true;
+}
+
+// A store's client waits without limit for most answers. If the time runs out, the thread that runs
+// `work` is left behind, so `work` must own all that it uses.
+template <typename Work>
+auto run_within(milliseconds patience, const std::string& otherwise, Work work) {
+  std::packaged_task task(std::move(work));
+  auto result = task.get_future();
+  std::thread thread(std::move(task));
+  if (result.wait_for(patience) == std::future_status::timeout) {
+    thread.detach();
+    throw Error(otherwise);
+  }
+  thread.join();
+  return result.get();
 }
 
 std::string host_name() {
@@ -92,21 +108,25 @@ StorePtr open_store(const Placement& placement, milliseconds timeout) {
     throw Error(absl::StrCat("rank 0 did not arrive: nothing listened at ", where, " for ",
                              describe(timeout), ". Check MASTER_ADDR and MASTER_PORT"));
   }
+  const std::string silent = absl::StrCat(
+      "the port at ", where,
+      " is in use by something that does not answer as rank 0. Choose another MASTER_PORT");
   try {
-    auto store = c10::make_intrusive<c10d::TCPStore>(host, options);
+    auto store = run_within(kHandshakeTime, silent, [host, options] {
+      return c10::make_intrusive<c10d::TCPStore>(host, options);
+    });
     store->setTimeout(timeout + kCourtesyTime);
     return c10::make_intrusive<c10d::PrefixStore>("lockstep", std::move(store));
   } catch (const std::exception&) {
-    throw Error(absl::StrCat("the port at ", where,
-                             " is in use by something that does not answer as rank 0. Choose "
-                             "another MASTER_PORT"));
+    throw Error(silent);
   }
 }
 
 // Tries to spare the other ranks their time-out.
 [[noreturn]] void fail_outside_world(const Placement& placement) {
-  std::string problem = absl::StrCat("RANK is ", placement.rank, ", which is outside a world of size ",
-                                     placement.size, " (WORLD_SIZE)");
+  std::string problem =
+      absl::StrCat("RANK is ", placement.rank, ", which is outside a world of size ",
+                   placement.size, " (WORLD_SIZE)");
   try {
     if (placement.size > 1) set(*open_store(placement, kCourtesyTime), kProblem, problem);
   } catch (const std::exception&) {
@@ -186,7 +206,10 @@ Rendezvous rendezvous(const Placement& placement, milliseconds timeout) {
     result.address = is_single_host(placement) ? loopback_for(placement.master_address)
                                                : address_towards(placement.master_address);
     try {
-      hosts = roll_call(store, placement, timeout);
+      hosts = run_within(timeout + (2 * kCourtesyTime), "rank 0 stopped answering during start-up",
+                         [store = result.store, placement, timeout] {
+                           return roll_call(*store, placement, timeout);
+                         });
       const Directory directory{
           [&](const std::string& entry) { set(store, key("tree", placement.rank), entry); },
           [&](int rank) { return get(store, key("tree", rank)); }};

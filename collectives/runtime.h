@@ -31,7 +31,8 @@ class Runtime {
     std::shared_ptr<void> store;  // Rank 0 serves it for as long as a transport may need it.
   };
 
-  // Holds the runtime for one thread, and sets aside the caller's grad, inference and autocast modes.
+  // Holds the runtime for one thread, and sets aside the caller's grad, inference and autocast
+  // modes.
   class Lock {
    public:
     explicit Lock(Runtime& runtime);

@@ -69,7 +69,8 @@ at::Scalar identity(ReduceOp op, at::ScalarType dtype) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();
   const bool is_unsigned = dtype == at::kByte || dtype == at::kBool;
   const std::size_t bits = dtype == at::kBool ? 1 : 8 * c10::elementSize(dtype);
-  const auto highest = static_cast<std::int64_t>(~std::uint64_t{0} >> (64 - bits + (is_unsigned ? 0 : 1)));
+  const auto highest =
+      static_cast<std::int64_t>(~std::uint64_t{0} >> (64 - bits + (is_unsigned ? 0 : 1)));
   switch (op) {
     case ReduceOp::kProduct:
       return 1;
@@ -96,7 +97,7 @@ at::Tensor stage(const at::Tensor& tensor, c10::Device device, bool copy) {
 
 Delivery write_back(const at::Tensor& tensor, const at::Tensor& staged) {
   return [tensor, staged] {
-    if (!staged.is_alias_of(tensor)) {
+    if (staged.storage().unsafeGetStorageImpl() != tensor.storage().unsafeGetStorageImpl()) {
       const c10::InferenceMode like_the_tensor(tensor.is_inference());
       tensor.detach().copy_(staged);
     } else if (!tensor.is_inference()) {
@@ -127,8 +128,8 @@ Started reduce(Runtime& runtime, const CollectiveCall& call, const at::Tensor& t
   const bool mean = call.op == ReduceOp::kMean;
   const ReduceOp op = mean ? ReduceOp::kSum : call.op;
   const auto divisor = static_cast<double>(active.list().size());
-  const Event arrived = runtime.start(
-      "reduce", staged, [=, &transport = runtime.transport()](Stream stream) {
+  const Event arrived =
+      runtime.start("reduce", staged, [=, &transport = runtime.transport()](Stream stream) {
         if (scatter) {
           transport.reduce_scatter(stream, staged.view(-1), op);
         } else {

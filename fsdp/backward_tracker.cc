@@ -20,8 +20,8 @@ void BackwardTracker::tap_parameters(std::weak_ptr<void> alive) {
   for (int i = 0; i < context_.layout.parameter_count(); ++i) {
     const at::Tensor& tensor = context_.layout.parameters[i].tensor;
     if (!tensor.is_floating_point()) continue;
-    taps_[i] =
-        std::make_unique<GradientTap>(tensor, [this, i, alive = alive_](const at::Tensor& gradient) {
+    taps_[i] = std::make_unique<GradientTap>(
+        tensor, [this, i, alive = alive_](const at::Tensor& gradient) {
           const std::shared_ptr<void> model = keep_alive(alive);
           const Runtime::Lock lock(context_.runtime);
           receive(i, gradient);
@@ -72,9 +72,9 @@ void BackwardTracker::count_this_backward() {
 bool BackwardTracker::is_last_for_flat(int task, int flat) {
   const auto [entry, is_first] = awaited_.try_emplace({task, flat});
   if (is_first) {
-    entry->second = static_cast<int>(
-        std::ranges::count_if(context_.layout.flats[flat].parameters,
-                              [&](int parameter) { return taps_[parameter]->is_in_current_task(); }));
+    entry->second = static_cast<int>(std::ranges::count_if(
+        context_.layout.flats[flat].parameters,
+        [&](int parameter) { return taps_[parameter]->is_in_current_task(); }));
   }
   return --entry->second == 0;
 }

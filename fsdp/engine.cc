@@ -120,9 +120,9 @@ void Engine::zero_grad(const std::vector<int>& parameters, CallSite site) {
   const bool all = std::cmp_equal(parameters.size(), layout().parameter_count());
   const std::string which = all ? "" : absl::StrCat(parameters.size(), " parameters");
   // No list stands for all parameters, which keeps the usual meeting small.
-  runtime().sequencer().meet(
-      meeting(Call::kZeroGrad, all ? "" : encode(parameters), absl::StrCat("zero_grad(", which, ")")),
-      site, [&](const RankSet& /*active*/) { clear(parameters); });
+  runtime().sequencer().meet(meeting(Call::kZeroGrad, all ? "" : encode(parameters),
+                                     absl::StrCat("zero_grad(", which, ")")),
+                             site, [&](const RankSet& /*active*/) { clear(parameters); });
 }
 
 void Engine::sync_gradients(CallSite site) {
@@ -161,7 +161,8 @@ bool Engine::step(const std::vector<int>& parameters, Update update) {
   const std::vector<Gradient> ready = gradients(parameters, shares);
   Uses uses;
   for (const Gradient& gradient : ready) {
-    uses.writes.insert(uses.writes.end(), {gradient.sum, layout().flat_of(gradient.parameter).shard});
+    uses.writes.insert(uses.writes.end(),
+                       {gradient.sum, layout().flat_of(gradient.parameter).shard});
     // A graph from before the step must refuse to run backward, as it does in plain libtorch.
     layout().parameters[gradient.parameter].tensor.unsafeGetTensorImpl()->bump_version();
   }

@@ -19,8 +19,8 @@
 
 namespace lockstep::internal {
 
-// One sharded model on one rank: its parts, and the meetings that concern it. Each meeting's work is
-// a function that active and joined ranks both run. Callers hold the runtime's Lock.
+// One sharded model on one rank: its parts, and the meetings that concern it. Each meeting's work
+// is a function that active and joined ranks both run. Callers hold the runtime's Lock.
 //
 // The sequencer owns the engine, since its shards must be served for as long as any rank uses the
 // model. What create() returns stands for this rank's use: it keeps the world alive, and parameters

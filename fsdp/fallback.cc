@@ -1,7 +1,7 @@
-// C++ modules have no forward hooks, so the dispatcher pages parameters in: this fallback sees every
-// operator that is given a paged tensor, in forward and in backward. Each case that is not simply
-// "gather, then run" is one in which ordinary libtorch code would otherwise crash or silently do
-// nothing.
+// C++ modules have no forward hooks, so the dispatcher pages parameters in: this fallback sees
+// every operator that is given a paged tensor, in forward and in backward. Each case that is not
+// simply "gather, then run" is one in which ordinary libtorch code would otherwise crash or
+// silently do nothing.
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
@@ -44,7 +44,8 @@ void for_each_paged(const c10::IValue& value, absl::FunctionRef<void(const at::T
   }
 }
 
-// Returns `value` with a stand-in for each paged tensor. A list is the caller's own, so it is copied.
+// Returns `value` with a stand-in for each paged tensor. A list is the caller's own, so it is
+// copied.
 c10::IValue divert_writes(const c10::IValue& value, std::vector<ParameterWrite>& writes) {
   if (value.isTensor() && is_paged(value.toTensor())) {
     return writes.emplace_back(value.toTensor()).stand_in();
@@ -60,7 +61,8 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
   std::vector<ParameterWrite> writes;
   for (const std::size_t i : traits.written) arguments[i] = divert_writes(arguments[i], writes);
   if (traits.training_flag && arguments[*traits.training_flag].toBool()) {
-    for (const std::size_t i : traits.statistics) arguments[i] = divert_writes(arguments[i], writes);
+    for (const std::size_t i : traits.statistics)
+      arguments[i] = divert_writes(arguments[i], writes);
   }
   {
     Pins pins;
@@ -89,7 +91,8 @@ void run_item_by_item(const Call& call) {
     Stack one = arguments;
     for (std::size_t i = 0; i < one.size(); ++i) {
       if (one[i].isList()) {
-        TORCH_CHECK(one[i].toListRef().size() == count, schema.name(), " needs lists of one length");
+        TORCH_CHECK(one[i].toListRef().size() == count, schema.name(),
+                    " needs lists of one length");
         c10::impl::GenericList list(one[i].toList().elementType());
         list.push_back(one[i].toListRef()[item]);
         one[i] = list;
@@ -105,14 +108,15 @@ void run_item_by_item(const Call& call) {
 
 void check_set_data(const at::Tensor& before, const at::Tensor& after) {
   if (!is_paged(before)) return;
-  if (after.is_alias_of(before) && after.storage_offset() == before.storage_offset() &&
-      after.dtype() == before.dtype() && after.sizes() == before.sizes() &&
-      after.strides() == before.strides()) {
+  if (is_paged(after) && &PagedStorage::of(after) == &PagedStorage::of(before) &&
+      after.storage_offset() == before.storage_offset() && after.dtype() == before.dtype() &&
+      after.sizes() == before.sizes() && after.strides() == before.strides()) {
     return;
   }
   throw Error(
       "a sharded parameter cannot be replaced, as set_data and Module::to would. Choose the dtype "
-      "before fully_shard, which moves the model to its device itself, and change values with copy_");
+      "before fully_shard, which moves the model to its device itself, and change values with "
+      "copy_");
 }
 
 // Pointing the parameter elsewhere would take it out of its unit, so the values are copied.

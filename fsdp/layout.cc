@@ -47,7 +47,8 @@ bool can_share(const Flat& a, const Flat& b) {
 
 Layout::Layout(const UnitPlan& plan, int shard_rank, int shard_count)
     : parameters(plan.parameters.size()) {
-  for (int i = 0; i < parameter_count(); ++i) indices_[plan.parameters[i].unsafeGetTensorImpl()] = i;
+  for (int i = 0; i < parameter_count(); ++i)
+    indices_[plan.parameters[i].unsafeGetTensorImpl()] = i;
   for (const UnitPlan::Unit& planned : plan.units) {
     units.push_back(
         {planned.name.empty() ? "the root unit" : absl::StrCat("unit '", planned.name, "'")});
@@ -64,7 +65,8 @@ Layout::Layout(const UnitPlan& plan, int shard_rank, int shard_count)
 int Layout::index_of(const at::Tensor& tensor, const char* user) const {
   const auto found = indices_.find(tensor.unsafeGetTensorImpl());
   if (found == indices_.end()) {
-    throw Error(absl::StrCat(user, " was given a tensor that is no parameter of this sharded model"));
+    throw Error(
+        absl::StrCat(user, " was given a tensor that is no parameter of this sharded model"));
   }
   return found->second;
 }
@@ -82,7 +84,10 @@ void Layout::add_to_unit(const NamedTensor& parameter) {
   flat.numel = begin + parameter.tensor.numel();
   const int index = indices_.at(parameter.tensor.unsafeGetTensorImpl());
   flat.parameters.push_back(index);
-  parameters[index] = {parameter.name, parameter.tensor, *place, {begin, flat.numel},
+  parameters[index] = {parameter.name,
+                       parameter.tensor,
+                       *place,
+                       {begin, flat.numel},
                        dense_strides(parameter.tensor)};
 }
 

@@ -39,10 +39,13 @@ struct Rule {
   bool used = false;
 };
 
-ModuleNode visit(const std::string& path, const torch::nn::Module& module, std::vector<Rule>& rules) {
+ModuleNode visit(const std::string& path, const torch::nn::Module& module,
+                 std::vector<Rule>& rules) {
   if (renormalises<torch::nn::Embedding>(module) || renormalises<torch::nn::EmbeddingBag>(module)) {
-    throw Error(absl::StrCat("cannot shard '", path, "': with max_norm, each rank's forward would "
-                             "rewrite different rows of the weight. Renormalise after each step instead"));
+    throw Error(
+        absl::StrCat("cannot shard '", path,
+                     "': with max_norm, each rank's forward would "
+                     "rewrite different rows of the weight. Renormalise after each step instead"));
   }
   ModuleNode node{.path = path,
                   .parameters = defined_tensors(path, module.named_parameters(/*recurse=*/false)),
@@ -62,14 +65,14 @@ ModuleNode visit(const std::string& path, const torch::nn::Module& module, std::
 ModuleNode module_tree(const torch::nn::Module& root, const ShardOptions& options) {
   std::vector<Rule> rules;
   for (const auto& predicate : OptionsAccess::predicates(options)) {
-    rules.push_back({predicate, "a type or predicate given to ShardOptions::units matches no "
-                                "submodule. Are the submodules registered with register_module?"});
+    rules.push_back({predicate,
+                     "a type or predicate given to ShardOptions::units matches no "
+                     "submodule. Are the submodules registered with register_module?"});
   }
   for (const auto& listed : OptionsAccess::listed(options)) {
-    rules.push_back({[&listed](const auto& /*path*/, const auto& module) {
-                       return &module == listed.get();
-                     },
-                     "a module given to ShardOptions::units is no part of the model"});
+    rules.push_back(
+        {[&listed](const auto& /*path*/, const auto& module) { return &module == listed.get(); },
+         "a module given to ShardOptions::units is no part of the model"});
   }
   ModuleNode tree = visit("", root, rules);
   for (const Rule& rule : rules) {

@@ -54,7 +54,8 @@ void PagedStorage::set_open(bool open) { this->*throw_on_access_flag() = !open; 
 
 at::Tensor PagedStorage::make_tensor(at::ScalarType dtype, at::IntArrayRef sizes,
                                      at::IntArrayRef strides, std::int64_t offset) {
-  const c10::DispatchKeySet keys{c10::computeDispatchKey(dtype, at::kStrided, device()), kPagingKey};
+  const c10::DispatchKeySet keys{c10::computeDispatchKey(dtype, at::kStrided, device()),
+                                 kPagingKey};
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
       c10::Storage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(this)), keys,
       c10::scalarTypeToTypeMeta(dtype));

@@ -32,7 +32,8 @@ class PagedStorage final : public c10::StorageImpl {
   std::shared_ptr<Engine> engine() const;
   int flat() const { return flat_; }
 
-  // Borrows the memory of `buffer`, or gives it up if that is undefined. The storage must be closed.
+  // Borrows the memory of `buffer`, or gives it up if that is undefined. The storage must be
+  // closed.
   void point_at(const at::Tensor& buffer);
   void set_open(bool open);
 

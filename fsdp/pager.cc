@@ -81,7 +81,10 @@ void Pager::evict(int unit) {
 }
 
 void Pager::evict_over_budget() {
-  for (const int victim : residency_.make_room(std::nullopt).victims) evict(victim);
+  const std::vector<int> victims = residency_.make_room(std::nullopt).victims;
+  for (const int victim : victims) evict(victim);
+  // One operator over a unit too many will come again, but a whole model should not stay allocated.
+  if (victims.size() > 1) context_.pool.trim();
 }
 
 void Pager::end_pass() {

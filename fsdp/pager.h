@@ -19,8 +19,8 @@ class Pager {
   void pin(int unit) { residency_.pin(unit); }
   void unpin(int unit);
   bool is_open(int unit) const { return units_[unit].open; }
-  // Gathers pinned units, and makes the compute stream wait for them. With a `direction`, this counts
-  // as a step along the model, and the unit that came next last time is prefetched.
+  // Gathers pinned units, and makes the compute stream wait for them. With a `direction`, this
+  // counts as a step along the model, and the unit that came next last time is prefetched.
   void make_ready(std::span<const int> units, std::optional<Direction> direction);
 
   // Sends this rank's shard of a unit that only others want.

@@ -8,10 +8,10 @@
 
 namespace lockstep::internal {
 
-// Lets an operator write a sharded parameter, or a view of one. The operator gets a stand-in that is
-// whole and in master precision, and commit() passes the result on to the shards. Both the
-// constructor and commit() are meetings, so all ranks keep one model, and joined ranks need not know
-// the operator.
+// Lets an operator write a sharded parameter, or a view of one. The operator gets a stand-in that
+// is whole and in master precision, and commit() passes the result on to the shards. Both the
+// constructor and commit() are meetings, so all ranks keep one model, and joined ranks need not
+// know the operator.
 class ParameterWrite {
  public:
   explicit ParameterWrite(at::Tensor target);

@@ -10,7 +10,11 @@ Pins::~Pins() {
   for (const Group& group : groups().first(pinned_groups_)) {
     const Runtime::Lock lock(group.engine->runtime());
     for (const int unit : group.units) group.engine->pager().unpin(unit);
-    if (group.units.size() > 1) group.engine->pager().evict_over_budget();
+    try {
+      if (group.units.size() > 1) group.engine->pager().evict_over_budget();
+    } catch (const WorldError&) {  // NOLINT(bugprone-empty-catch)
+      // The next call will throw it again.
+    }
   }
 }
 
@@ -40,7 +44,8 @@ void Pins::acquire(Purpose purpose) {
     ++pinned_groups_;
     if (borrows) continue;
     std::optional<Direction> direction;
-    if (purpose == Purpose::kOperator) direction = task ? Direction::kBackward : Direction::kForward;
+    if (purpose == Purpose::kOperator)
+      direction = task ? Direction::kBackward : Direction::kForward;
     pager.make_ready(units, direction);
   }
 }
@@ -48,7 +53,8 @@ void Pins::acquire(Purpose purpose) {
 void check_thread(const Runtime& runtime) {
   if (runtime.on_training_thread() || current_graph_task()) return;
   throw Error(
-      "a sharded model was used by a thread other than the one that trains it, which is the last to "
+      "a sharded model was used by a thread other than the one that trains it, which is the last "
+      "to "
       "have made a collective call. Give other threads a plain copy of the model");
 }
 

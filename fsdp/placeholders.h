@@ -16,8 +16,8 @@ class Placeholders {
 
   // The user has called zero_() on a placeholder.
   void note_zeroed(const at::Tensor& placeholder);
-  // The parameters whose gradients the user has cleared since the last call. Puts their placeholders
-  // back, and gives one to every parameter that has been unfrozen.
+  // The parameters whose gradients the user has cleared since the last call. Puts their
+  // placeholders back, and gives one to every parameter that has been unfrozen.
   std::vector<int> take_cleared();
 
   [[noreturn]] static void refuse_use();

@@ -13,9 +13,10 @@ void check_unwritten(Engine& engine, int unit) {
     const at::Tensor gathered = flat.owned.view(engine.pager().whole(index), {0, flat.numel});
     // As bytes, since NaN equals nothing.
     if (gathered.view(at::kByte).equal(flat.shard.to(gathered.options()).view(at::kByte))) continue;
-    throw Error(absl::StrCat("a parameter in ", engine.layout().units[unit].name,
-                             " was written through a pointer inside unshard(), which would be lost. "
-                             "Write it with a tensor operator such as copy_"));
+    throw Error(
+        absl::StrCat("a parameter in ", engine.layout().units[unit].name,
+                     " was written through a pointer inside unshard(), which would be lost. "
+                     "Write it with a tensor operator such as copy_"));
   }
 }
 

@@ -30,7 +30,8 @@ class Reducer {
   // The elements of a parameter's sum that this rank owns. Its flat must have been reduced.
   at::Tensor sum_of(int parameter) const;
   // Multiplies all sums by a scalar tensor. This is put off, so that an optimizer can fold it into
-  // its own pass: until more is added, the true sums are sum_of() times factor(), if that is defined.
+  // its own pass: until more is added, the true sums are sum_of() times factor(), if that is
+  // defined.
   void scale(const at::Tensor& factor);
   const at::Tensor& factor() const { return factor_; }
 

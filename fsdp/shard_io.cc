@@ -32,10 +32,10 @@ void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& en
 
 at::Tensor assemble(ModelContext& context, const Flat& flat, const at::Tensor& shard,
                     const Range& range) {
-  at::Tensor values = at::empty({range.size()}, at::dtype(shard.dtype()).device(context.runtime.device()));
-  context.streams.run(Stream::kCompute, "assemble", {.reads = {shard}, .writes = {values}}, [&] {
-    flat.owned.view(values, range).copy_(range.view(shard, flat.owned));
-  });
+  at::Tensor values =
+      at::empty({range.size()}, at::dtype(shard.dtype()).device(context.runtime.device()));
+  context.streams.run(Stream::kCompute, "assemble", {.reads = {shard}, .writes = {values}},
+                      [&] { flat.owned.view(values, range).copy_(range.view(shard, flat.owned)); });
   const std::int64_t share = flat.owned.size();
   context.runtime.communicate(
       "assemble", values, [&group = context.shard_group, values, range, share](Stream stream) {
@@ -48,9 +48,10 @@ at::Tensor assemble(ModelContext& context, const Flat& flat, const at::Tensor& s
 }
 
 void broadcast(Runtime& runtime, const at::Tensor& tensor, int root) {
-  runtime.communicate("broadcast", tensor, [&world = runtime.transport(), tensor, root](Stream stream) {
-    world.broadcast(stream, tensor.view(-1), root);
-  });
+  runtime.communicate("broadcast", tensor,
+                      [&world = runtime.transport(), tensor, root](Stream stream) {
+                        world.broadcast(stream, tensor.view(-1), root);
+                      });
 }
 
 void broadcast_buffers(Runtime& runtime, const std::vector<NamedTensor>& buffers, int root) {
@@ -62,7 +63,8 @@ void broadcast_buffers(Runtime& runtime, const std::vector<NamedTensor>& buffers
     dtypes.push_back(buffer.tensor.scalar_type());
   }
   const bool is_root = runtime.rank() == root;
-  const std::string theirs = runtime.channel().any(is_root ? encode(shapes, dtypes) : "", "buffers");
+  const std::string theirs =
+      runtime.channel().any(is_root ? encode(shapes, dtypes) : "", "buffers");
   WireReader(theirs).read(shapes, dtypes);
 
   for (std::size_t i = 0; i < buffers.size(); ++i) {

@@ -1,5 +1,5 @@
-// Moves values between whole tensors and shards. Every function is collective over all ranks, joined
-// ones too, so it belongs in the body of a meeting.
+// Moves values between whole tensors and shards. Every function is collective over all ranks,
+// joined ones too, so it belongs in the body of a meeting.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -18,8 +18,9 @@ void check_shardable(const NamedTensor& parameter) {
   };
   const at::Tensor& tensor = parameter.tensor;
   if (is_paged(tensor)) {
-    refuse("it is sharded already. Call fully_shard once, on the whole model, and choose its units "
-           "with ShardOptions");
+    refuse(
+        "it is sharded already. Call fully_shard once, on the whole model, and choose its units "
+        "with ShardOptions");
   }
   if (tensor.layout() != at::kStrided || tensor.is_quantized() || tensor.is_complex()) {
     refuse("it is sparse, quantized or complex");
@@ -146,10 +147,10 @@ std::vector<std::string> describe(const UnitPlan& plan) {
   for (const UnitPlan::Unit& unit : plan.units) {
     for (const NamedTensor& parameter : unit.parameters) {
       const at::Tensor& tensor = parameter.tensor;
-      lines.push_back(
-          absl::StrCat(describe(tensor.requires_grad() ? "parameter" : "frozen parameter", parameter),
-                       tensor.is_contiguous() ? "" : c10::str(" with strides ", tensor.strides()),
-                       unit.name.empty() ? "" : absl::StrCat(" in unit '", unit.name, "'")));
+      lines.push_back(absl::StrCat(
+          describe(tensor.requires_grad() ? "parameter" : "frozen parameter", parameter),
+          tensor.is_contiguous() ? "" : c10::str(" with strides ", tensor.strides()),
+          unit.name.empty() ? "" : absl::StrCat(" in unit '", unit.name, "'")));
     }
   }
   for (const NamedTensor& buffer : plan.buffers) lines.push_back(describe("buffer", buffer));

@@ -25,10 +25,10 @@ struct Hooks final : internal::Participant {
 };
 
 std::string describe(const JoinOptions& options, std::size_t joinables) {
-  return absl::StrCat("Join(", joinables, " joinables",
-                      options.throw_on_early_termination() ? ", throw_on_early_termination" : "",
-                      options.divide_by_initial_world_size() ? ", divide_by_initial_world_size" : "",
-                      ")");
+  return absl::StrCat(
+      "Join(", joinables, " joinables",
+      options.throw_on_early_termination() ? ", throw_on_early_termination" : "",
+      options.divide_by_initial_world_size() ? ", divide_by_initial_world_size" : "", ")");
 }
 
 }  // namespace
@@ -90,10 +90,9 @@ Join::~Join() {
   if (!impl_->is_open()) return;
   // A catch block further up may yet pass the exception's message to World::abort.
   const bool unwinding = std::uncaught_exceptions() > impl_->exceptions_at_start;
-  runtime.monitor().fail_provisionally(
-      absl::StrCat("rank ", runtime.rank(), " failed: ",
-                   unwinding ? "an exception left its Join"
-                             : "it destroyed its Join without calling finish()"));
+  runtime.monitor().fail_provisionally(absl::StrCat(
+      "rank ", runtime.rank(), " failed: ",
+      unwinding ? "an exception left its Join" : "it destroyed its Join without calling finish()"));
 }
 
 int Join::finish(CallSite site) {

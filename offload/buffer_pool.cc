@@ -15,9 +15,7 @@ at::Tensor BufferPool::acquire(std::int64_t numel, at::ScalarType dtype, Stream 
     // The new buffer can do the work of one that is a little smaller, so that one goes. The pool
     // thus settles at a few buffers for each doubling of size.
     if (const auto outgrown = find_idle(bytes / 2, bytes); outgrown != buffers_.end()) {
-      streams_.wait(Stream::kCompute, outgrown->last_use, Edge::kBufferFreed);
-      streams_.note_freed(outgrown->bytes);
-      buffers_.erase(outgrown);
+      free(outgrown);
     }
     at::Tensor fresh = allocate(bytes, at::kByte, device_);
     streams_.note_allocated(fresh);
@@ -38,6 +36,12 @@ void BufferPool::release(const at::Tensor& tensor, Stream stream, Event last_use
   std::rotate(buffer, buffer + 1, buffers_.end());
 }
 
+void BufferPool::trim() {
+  for (std::size_t i = buffers_.size(); i-- > 0;) {
+    if (buffers_[i].idle) free(buffers_.begin() + static_cast<std::ptrdiff_t>(i));
+  }
+}
+
 std::int64_t BufferPool::allocated_bytes() const {
   std::int64_t total = 0;
   for (const Buffer& buffer : buffers_) total += buffer.bytes.numel();
@@ -53,6 +57,13 @@ std::vector<BufferPool::Buffer>::iterator BufferPool::find_idle(std::int64_t lea
     if (best == buffers_.end() || size < best->bytes.numel()) best = buffer;
   }
   return best;
+}
+
+// The allocator knows of the compute stream alone.
+void BufferPool::free(std::vector<Buffer>::iterator buffer) {
+  streams_.wait(Stream::kCompute, buffer->last_use, Edge::kBufferFreed);
+  streams_.note_freed(buffer->bytes);
+  buffers_.erase(buffer);
 }
 
 }  // namespace lockstep::internal

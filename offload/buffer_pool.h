@@ -21,6 +21,9 @@ class BufferPool {
   // Takes back what acquire() returned. `last_use` is on `stream`, and follows all other uses.
   void release(const at::Tensor& tensor, Stream stream, Event last_use);
 
+  // Frees the idle buffers, after something that needed more of them than a step does.
+  void trim();
+
   // In use or idle.
   std::int64_t allocated_bytes() const;
 
@@ -33,6 +36,8 @@ class BufferPool {
 
   // The smallest idle buffer whose size is within these bounds, the earliest released among equals.
   std::vector<Buffer>::iterator find_idle(std::int64_t least, std::int64_t most);
+
+  void free(std::vector<Buffer>::iterator buffer);
 
   Streams& streams_;
   c10::Device device_;

@@ -95,8 +95,8 @@ Verdict decide(const Ballot& ballot, bool inside_join) {
                     : "\nIf ranks can run out of data at different times, put the loop inside a "
                       "lockstep::Join.");
   } else if (arguments_differ) {
-    verdict.error = "ranks make the same collective call with different arguments:" +
-                    describe(ballot.parties);
+    verdict.error =
+        "ranks make the same collective call with different arguments:" + describe(ballot.parties);
     if (inside_join && !verdict.meeting->advice.empty()) {
       verdict.error += "\n" + verdict.meeting->advice;
     }

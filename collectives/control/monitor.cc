@@ -35,7 +35,8 @@ FileDescriptor open_event() {
 }
 
 std::string frozen(int rank) {
-  return absl::StrCat("rank ", rank, " does not respond: it is frozen, or cut off from the network");
+  return absl::StrCat("rank ", rank,
+                      " does not respond: it is frozen, or cut off from the network");
 }
 
 }  // namespace
@@ -81,7 +82,8 @@ void Monitor::raise_timeout(const std::string& waiting_for) {
     start_probe(nullptr);
   }
   wait_for_failure(kNewsTime);
-  std::string reason = absl::StrCat("timed out after ", describe(timeout_), " waiting for ", waiting_for);
+  std::string reason =
+      absl::StrCat("timed out after ", describe(timeout_), " waiting for ", waiting_for);
   {
     const std::scoped_lock lock(mutex_);
     if (!suspects_.empty()) absl::StrAppend(&reason, ": ", absl::StrJoin(suspects_, "; "));
@@ -158,7 +160,8 @@ void Monitor::tick(Clock::duration elapsed) {
       fail(absl::StrCat("timed out after ", describe(timeout_), ": ", frozen(neighbour.link.rank)));
     }
     const std::scoped_lock lock(mutex_);
-    if (probing_ && neighbour.silence > kSuspiciousSilence) add_suspect(frozen(neighbour.link.rank));
+    if (probing_ && neighbour.silence > kSuspiciousSilence)
+      add_suspect(frozen(neighbour.link.rank));
   }
   const std::scoped_lock lock(mutex_);
   if (provisional_until_ && Clock::now() > *provisional_until_) publish_provisional();

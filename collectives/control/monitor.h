@@ -51,8 +51,8 @@ class Monitor {
   // Asks every rank whether it is the one that the others wait for, and fails with the answers.
   [[noreturn]] void raise_timeout(const std::string& waiting_for);
 
-  // `wake` must end a wait that does not watch failure_fd(). It runs once, on the thread that learns
-  // of the failure, until stop_waking() has returned.
+  // `wake` must end a wait that does not watch failure_fd(). It runs once, on the thread that
+  // learns of the failure, until stop_waking() has returned.
   void on_failure(std::function<void()> wake);
   void stop_waking();
 

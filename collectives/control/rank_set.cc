@@ -27,7 +27,8 @@ void RankSet::insert(const RankSet& other) {
 }
 
 bool RankSet::contains(int rank) const {
-  return rank / kWordBits < words.size() && (words[rank / kWordBits] >> (rank % kWordBits) & 1U) != 0;
+  return rank / kWordBits < words.size() &&
+         (words[rank / kWordBits] >> (rank % kWordBits) & 1U) != 0;
 }
 
 std::vector<int> RankSet::list() const {

@@ -69,7 +69,8 @@ class Sequencer {
   // Serves others until all active ranks are at `meeting`, and then calls `body` with their set.
   void meet(const Meeting& meeting, CallSite site, absl::FunctionRef<void(const RankSet&)> body);
   // A meeting for creating something on every rank.
-  void meet_to_create(const std::string& description, CallSite site, absl::FunctionRef<void()> body);
+  void meet_to_create(const std::string& description, CallSite site,
+                      absl::FunctionRef<void()> body);
   // Lets every participant catch up. Meetings do this by themselves.
   void catch_up();
   // Notes that an autograd graph task has ended. Several models may report the same one.

@@ -104,7 +104,9 @@ class HostStreams final : public Streams {
   };
 
   Worker& worker_of(Stream stream) { return workers_[static_cast<std::size_t>(stream)]; }
-  bool has_passed(const HostEvent& point) { return worker_of(point.stream).finished >= point.tasks; }
+  bool has_passed(const HostEvent& point) {
+    return worker_of(point.stream).finished >= point.tasks;
+  }
 
   void block_until(const HostEvent& point) {
     const Monitor::Waiting waiting(monitor_);

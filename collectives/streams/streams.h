@@ -49,8 +49,8 @@ struct Uses {
 
 // One thread at a time. Work on a stream runs in order; streams are ordered by events alone.
 //
-// On CUDA a task only enqueues kernels, so whoever owns a tensor that crosses streams holds it until
-// the compute stream has waited for its last use.
+// On CUDA a task only enqueues kernels, so whoever owns a tensor that crosses streams holds it
+// until the compute stream has waited for its last use.
 class Streams {
  public:
   using Task = std::function<void()>;

@@ -54,7 +54,8 @@ class GlooMessenger final : public Messenger {
   [[noreturn]] static void throw_aborted() { throw Error("a transfer was aborted"); }
 
   template <typename Method>
-  std::unique_ptr<Transfer> start(Method method, Stream stream, const at::Tensor& tensor, int peer) {
+  std::unique_ptr<Transfer> start(Method method, Stream stream, const at::Tensor& tensor,
+                                  int peer) {
     std::vector<at::Tensor> tensors{tensor};
     // The backend counts its operations without a lock of its own.
     const std::scoped_lock lock(mutex_);

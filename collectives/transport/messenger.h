@@ -8,8 +8,8 @@
 
 namespace lockstep::internal {
 
-// Sends host tensors between two ranks of the world. Messages between a pair on one stream arrive in
-// order, and streams do not wait for each other. Thread-safe.
+// Sends host tensors between two ranks of the world. Messages between a pair on one stream arrive
+// in order, and streams do not wait for each other. Thread-safe.
 class Messenger {
  public:
   class Transfer {

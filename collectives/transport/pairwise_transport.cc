@@ -9,8 +9,8 @@
 namespace lockstep::internal {
 namespace {
 
-// A reduction receives pieces of this size into a few slots, so that each is added while it is still
-// in cache and the next ones are on their way.
+// A reduction receives pieces of this size into a few slots, so that each is added while it is
+// still in cache and the next ones are on their way.
 constexpr std::int64_t kPieceBytes = 2 << 20;
 constexpr std::size_t kSlots = 3;
 

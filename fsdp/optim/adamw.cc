@@ -20,7 +20,8 @@ const torch::optim::AdamWOptions& as_adamw(const torch::optim::OptimizerOptions&
 kernels::AdamWSettings settings_of(const torch::optim::AdamWOptions& options) {
   const auto [beta1, beta2] = options.betas();
   const auto require = [](bool valid, const char* name, double value) {
-    if (!valid || !std::isfinite(value)) throw Error(c10::str("AdamW cannot use ", name, " ", value));
+    if (!valid || !std::isfinite(value))
+      throw Error(c10::str("AdamW cannot use ", name, " ", value));
   };
   require(options.lr() >= 0, "a learning rate of", options.lr());
   require(options.eps() >= 0, "an eps of", options.eps());

@@ -72,7 +72,8 @@ void write_hyperparameters(optim::OptimizerOptions& options, std::span<const dou
 std::string describe_hyperparameters(optim::OptimizerOptions& options) {
   std::string text;
   visit_fields(options, [&](const char* name, double value) {
-    if (value != 0 || text.empty()) absl::StrAppend(&text, text.empty() ? "" : " ", name, "=", value);
+    if (value != 0 || text.empty())
+      absl::StrAppend(&text, text.empty() ? "" : " ", name, "=", value);
   });
   return text;
 }

@@ -21,8 +21,8 @@ class UpdateRule;
 }  // namespace internal
 
 /// Steps this rank's shards of a model. Parameter groups name the module's own parameters, as for
-/// any libtorch optimizer, and cannot be added later. Their options may change between steps: active
-/// ranks must agree on them, and joined ranks adopt them.
+/// any libtorch optimizer, and cannot be added later. Their options may change between steps:
+/// active ranks must agree on them, and joined ranks adopt them.
 class Optimizer : public torch::optim::Optimizer {
  public:
   using ParamGroups = std::vector<torch::optim::OptimizerParamGroup>;

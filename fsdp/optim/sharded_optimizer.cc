@@ -19,11 +19,11 @@ ShardedOptimizer::ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& group
 
   std::string membership;
   for (const int parameter : parameters_) membership += encode(parameter, places_[parameter].group);
-  const Meeting creation{
-      .arguments = encode(engine_->context().id, membership),
-      .description = absl::StrCat("a new optimizer for model #", engine_->context().id,
-                                  ", with groups of ", absl::StrJoin(group_sizes_, ", "), " parameters"),
-      .needs_everyone = true};
+  const Meeting creation{.arguments = encode(engine_->context().id, membership),
+                         .description = absl::StrCat(
+                             "a new optimizer for model #", engine_->context().id,
+                             ", with groups of ", absl::StrJoin(group_sizes_, ", "), " parameters"),
+                         .needs_everyone = true};
   Sequencer& sequencer = engine_->runtime().sequencer();
   sequencer.meet(creation, site, [&](const RankSet& /*active*/) {
     // The sequencer does not own this, which would keep the world alive from within.
@@ -52,8 +52,9 @@ void ShardedOptimizer::step(CallSite site) {
       .host = id_,
       .arguments = encode(factor, options),
       .description = absl::StrCat("step(", absl::StrJoin(described, "; "), ") on optimizer #", id_),
-      .advice = "A scheduler that counts its own steps falls behind on a rank that has joined. Use "
-                "Optimizer::set_schedule instead."};
+      .advice =
+          "A scheduler that counts its own steps falls behind on a rank that has joined. Use "
+          "Optimizer::set_schedule instead."};
   engine_->runtime().sequencer().meet(meeting, site,
                                       [&](const RankSet& /*active*/) { update(factor); });
 }

@@ -3,6 +3,9 @@
 # Internal targets are open to the layers named in their `visibility`, and always to tests.
 TESTS = ["//tests:__subpackages__", "//benchmarks:__subpackages__"]
 
+# Tests take longer to compile than to run.
+UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
+
 def lockstep_library(name, copts = [], **kwargs):
     """A library whose headers are included as "lockstep/PACKAGE/FILE.h"."""
     native.cc_library(
@@ -13,11 +16,11 @@ def lockstep_library(name, copts = [], **kwargs):
     )
 
 def lockstep_cc_test(name, deps = [], copts = [], size = "medium", **kwargs):
-    """A GoogleTest in NAME.cc. Unoptimised, since tests take longer to compile than to run."""
+    """A GoogleTest in NAME.cc."""
     native.cc_test(
         name = name,
         srcs = [name + ".cc"],
-        copts = ["-O0", "-U_FORTIFY_SOURCE"] + copts,
+        copts = UNOPTIMISED + copts,
         deps = deps + ["@googletest//:gtest_main"],
         size = size,
         **kwargs

@@ -1,0 +1,194 @@
+#include "lockstep/tests/support/models.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <torch/nn.h>
+
+#include "lockstep/examples/transformer/gpt2.h"
+
+namespace lockstep::testing {
+namespace {
+
+namespace nn = torch::nn;
+
+constexpr std::int64_t kWidth = 8;
+
+// Holds whatever a factory registers.
+struct Container : nn::Module {
+  template <typename Holder>
+  Holder add(const std::string& name, Holder holder) {
+    return register_module(name, holder);
+  }
+  nn::Linear linear(const std::string& name, std::int64_t width = kWidth) {
+    return add(name, nn::Linear(width, width));
+  }
+  std::shared_ptr<Container> child(const std::string& name) {
+    return register_module(name, std::make_shared<Container>());
+  }
+};
+
+using Input = std::function<at::Tensor(at::IntArrayRef sizes)>;
+using Forward = std::function<at::Tensor(const Batch&, const Input&)>;
+
+// The loss is the squared distance of `forward`'s result from a random target.
+TestModel finish(const std::shared_ptr<nn::Module>& module, const ShardOptions& units,
+                 const Forward& forward) {
+  module->to(at::kDouble);
+  const at::Tensor first = module->parameters().front();
+  const auto loss = [=](const Batch& batch) {
+    const Input input = [&](at::IntArrayRef sizes) {
+      return random_values(sizes, batch.seed).to(first.device());
+    };
+    const at::Tensor output = forward(batch, input);
+    const at::Tensor target = random_values(output.sizes(), ~batch.seed).to(output.device());
+    const std::int64_t per_item = output.numel() / std::max<std::int64_t>(batch.items, 1);
+    return (output - target).square().sum() / std::max<std::int64_t>(per_item, 1);
+  };
+  return {module, loss, units};
+}
+
+ShardOptions children() {
+  return ShardOptions().units([](const std::string& path, const nn::Module& /*module*/) {
+    return !path.empty() && path.find('.') == std::string::npos;
+  });
+}
+
+}  // namespace
+
+std::vector<std::string> TestModel::parameter_names() const {
+  return module->named_parameters().keys();
+}
+std::vector<at::Tensor> TestModel::parameters() const { return module->parameters(); }
+std::vector<at::Tensor> TestModel::buffers() const { return module->buffers(); }
+at::Tensor TestModel::parameter(const std::string& name) const {
+  return module->named_parameters()[name];
+}
+void TestModel::zero_grad(bool set_to_none) const { module->zero_grad(set_to_none); }
+void TestModel::move_to(c10::Device device) const { module->to(device); }
+
+at::Tensor random_values(at::IntArrayRef sizes, std::uint64_t seed) {
+  return torch::randn(sizes, at::detail::createCPUGenerator(seed), at::kDouble);
+}
+
+TestModel make_gpt() {
+  transformer::Gpt2 gpt(transformer::Gpt2Config{
+      .vocab_size = 19, .n_positions = 8, .n_embd = 16, .n_layer = 3, .n_head = 2});
+  return finish(gpt.ptr(), ShardOptions().units<transformer::Gpt2BlockImpl>(),
+                [=](const Batch& batch, const Input& input) mutable {
+                  return gpt(input({batch.items, 6, 19}).argmax(-1));
+                });
+}
+
+TestModel make_transformer_encoder() {
+  const auto layer = nn::TransformerEncoderLayerOptions(kWidth, 2).dim_feedforward(12).dropout(0);
+  nn::TransformerEncoder encoder(nn::TransformerEncoderOptions(layer, 3));
+  return finish(encoder.ptr(), ShardOptions().units<nn::TransformerEncoderLayerImpl>(),
+                [=](const Batch& batch, const Input& input) mutable {
+                  return encoder(input({4, batch.items, kWidth}));
+                });
+}
+
+TestModel make_lstm() {
+  const auto net = std::make_shared<Container>();
+  auto lstm = net->add("lstm", nn::LSTM(nn::LSTMOptions(5, 4).num_layers(2).bidirectional(true)));
+  auto head = net->linear("head");
+  return finish(net, ShardOptions().units({lstm.ptr(), head.ptr()}),
+                [=](const Batch& batch, const Input& input) mutable {
+                  return head(std::get<0>(lstm(input({4, batch.items, 5}))));
+                });
+}
+
+TestModel make_convolutional() {
+  const auto net = std::make_shared<Container>();
+  auto first = net->add("first", nn::Conv2d(nn::Conv2dOptions(3, 4, 3).bias(false)));
+  auto norm = net->add("norm", nn::BatchNorm2d(4));
+  auto second = net->add("second", nn::Conv2d(4, 4, 3));
+  auto up = net->add("up", nn::ConvTranspose2d(4, 2, 2));
+  second->weight.set_data(second->weight.contiguous(at::MemoryFormat::ChannelsLast));
+  return finish(net, ShardOptions().min_unit_size(30),
+                [=](const Batch& batch, const Input& input) mutable {
+                  return up(second(norm(first(input({batch.items, 3, 7, 7}))).relu()).tanh());
+                });
+}
+
+TestModel make_mlp(int depth, int width) {
+  const auto net = std::make_shared<Container>();
+  std::vector<nn::Linear> layers;
+  for (int i = 0; i < depth; ++i) layers.push_back(net->linear(std::to_string(i), width));
+  return finish(net, children(), [=](const Batch& batch, const Input& input) mutable {
+    at::Tensor x = input({batch.items, width});
+    for (nn::Linear& layer : layers) x = layer(x).tanh() + x;
+    return x;
+  });
+}
+
+TestModel make_odd_shapes() {
+  const auto net = std::make_shared<Container>();
+  const at::Tensor scalar = net->register_parameter("scalar", torch::randn({}));
+  const at::Tensor one = net->child("a")->register_parameter("one", torch::randn({1}));
+  const auto both = net->child("b");
+  const at::Tensor three = both->register_parameter("three", torch::randn({3}));
+  const at::Tensor matrix = both->register_parameter("matrix", torch::randn({5, 7}));
+  const at::Tensor none = net->child("c")->register_parameter("none", torch::randn({0}));
+  return finish(net, children(), [=](const Batch& batch, const Input& input) {
+    return (input({batch.items, 5}).mm(matrix) * scalar + one).narrow(1, 2, 3) * three + none.sum();
+  });
+}
+
+TestModel make_reusing() {
+  const auto net = std::make_shared<Container>();
+  auto twice = net->linear("twice");
+  auto middle = net->linear("middle");
+  auto last = net->linear("last");
+  return finish(net, children(), [=](const Batch& batch, const Input& input) mutable {
+    const at::Tensor held = last->weight.t();  // A view that outlives its unit's stay.
+    at::Tensor x = twice(input({batch.items, kWidth})).view({batch.items, 2, kWidth / 2});
+    x.add_(1);
+    x = twice(last(middle(x.flatten(1)).tanh()));
+    return x.matmul(held);
+  });
+}
+
+TestModel make_tied() {
+  const auto net = std::make_shared<Container>();
+  auto embed = net->add("embed", nn::Embedding(11, kWidth));
+  auto shared = net->child("left")->linear("shared");
+  net->child("right")->add("shared", shared);
+  const auto head = net->child("head");
+  head->register_parameter("weight", embed->weight);
+  const at::Tensor bias = head->register_parameter("bias", torch::randn({11}));
+  return finish(net, children(), [=](const Batch& batch, const Input& input) mutable {
+    const at::Tensor x = shared(shared(embed(input({batch.items, 11}).argmax(-1))).tanh());
+    return torch::linear(x, embed->weight, bias);
+  });
+}
+
+TestModel make_branching(bool frozen_tower) {
+  const auto net = std::make_shared<Container>();
+  const at::Tensor gain = net->register_parameter("gain", torch::ones({kWidth}));
+  auto first = net->linear("first");
+  auto tower = net->linear("tower");
+  auto second = net->linear("second");
+  std::vector<nn::Linear> experts;
+  for (int i = 0; i < 4; ++i) experts.push_back(net->linear("expert" + std::to_string(i)));
+  const auto unit = net->child("heads");
+  std::vector<nn::Linear> heads{unit->linear("a"), unit->linear("b"), unit->linear("c")};
+  for (at::Tensor& parameter : tower->parameters()) parameter.set_requires_grad(!frozen_tower);
+  return finish(net, children(), [=](const Batch& batch, const Input& input) mutable {
+    const auto takes = [&](unsigned bit) { return (batch.path & bit) != 0; };
+    at::Tensor x = first(input({batch.items, kWidth}) * gain).tanh();
+    if (takes(path::kEarlyExit)) return x;
+    if (takes(path::kTower)) x = x + tower(x).tanh();
+    x = second(x).tanh();
+    if (takes(path::kTowerAgain)) x = x + tower(x).tanh();
+    for (unsigned i = 0; i < experts.size(); ++i) {
+      if (takes(path::kFirstExpert << i)) x = x + experts[i](x).tanh();
+    }
+    at::Tensor y = x;
+    for (unsigned i = 0; i < heads.size(); ++i) {
+      if (takes(path::kHeadA << i)) y = y + heads[i](x);
+    }
+    return y;
+  });
+}
+
+}  // namespace lockstep::testing

@@ -1,0 +1,69 @@
+// Small models in double precision, behind an interface that is quick to compile against.
+#pragma once
+
+#include <ATen/TensorOperators.h>
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "lockstep/fsdp/shard_options.h"
+
+namespace lockstep::testing {
+
+// The same seed gives the same samples anywhere.
+struct Batch {
+  std::uint64_t seed = 0;
+  std::int64_t items = 3;
+  unsigned path = 0;  // For the branching model.
+};
+
+struct TestModel {
+  std::shared_ptr<torch::nn::Module> module;
+  // Summed over the batch's items.
+  std::function<at::Tensor(const Batch&)> loss;
+  ShardOptions units;
+
+  std::vector<std::string> parameter_names() const;
+  std::vector<at::Tensor> parameters() const;
+  std::vector<at::Tensor> buffers() const;
+  at::Tensor parameter(const std::string& name) const;
+  void zero_grad(bool set_to_none = true) const;
+  void move_to(c10::Device device) const;
+};
+
+// Each draws its weights from libtorch's global generator.
+using ModelFactory = std::function<TestModel()>;
+
+TestModel make_gpt();
+TestModel make_transformer_encoder();
+TestModel make_lstm();
+// With BatchNorm, and a channels-last weight.
+TestModel make_convolutional();
+// Linear layers "0", "1", ..., a unit each, and no root.
+TestModel make_mlp(int depth = 3, int width = 8);
+// Parameters of shapes [], [1], [3], [5, 7] and [0].
+TestModel make_odd_shapes();
+// Uses a block twice, and a unit returns a view that the caller adds to in place.
+TestModel make_reusing();
+// A weight that is tied across two units, and a module that is registered in two places.
+TestModel make_tied();
+
+// A trunk, then whichever of these `Batch::path` selects. Each expert is a unit, and so is the
+// tower. The heads share a unit.
+TestModel make_branching(bool frozen_tower = false);
+namespace path {
+inline constexpr unsigned kHeadA = 1, kHeadB = 2, kHeadC = 4;
+inline constexpr unsigned kFirstExpert = 8;  // And the next three bits.
+inline constexpr unsigned kTower = 128, kTowerAgain = 256;
+inline constexpr unsigned kEarlyExit = 512;  // After the trunk's first layer.
+inline constexpr unsigned kCount = 1024;
+}  // namespace path
+
+// Standard normal values, on the CPU.
+at::Tensor random_values(at::IntArrayRef sizes, std::uint64_t seed);
+
+}  // namespace lockstep::testing

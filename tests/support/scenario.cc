@@ -1,0 +1,223 @@
+#include "lockstep/tests/support/scenario.h"
+
+#include <torch/nn/utils/clip_grad.h>
+#include <torch/optim.h>
+#include <torch/utils.h>
+
+#include <algorithm>
+#include <random>
+
+#include "lockstep/lockstep.h"
+#include "lockstep/tests/support/ranks.h"
+
+namespace lockstep::testing {
+namespace {
+
+namespace optim = torch::optim;
+
+std::vector<at::Tensor> unique(const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> found;
+  for (const at::Tensor& tensor : tensors) {
+    if (std::ranges::none_of(found, [&](const auto& t) { return t.is_same(tensor); })) {
+      found.push_back(tensor);
+    }
+  }
+  return found;
+}
+
+// Calls build(type tag, groups, defaults) for the stock optimizer of this kind.
+template <typename Build>
+auto with_options(OptimizerKind kind, const std::vector<at::Tensor>& parameters,
+                  const Build& build) {
+  const auto grouped = [&]<typename Stock, typename Options>(std::type_identity<Stock> stock,
+                                                             Options options) {
+    Optimizer::ParamGroups groups;
+    for (const bool matrices : {true, false}) {
+      std::vector<at::Tensor> members = parameters;
+      std::erase_if(members, [&](const at::Tensor& p) { return (p.dim() >= 2) != matrices; });
+      groups.emplace_back(
+          members, std::make_unique<Options>(Options(options).weight_decay(matrices ? 0.1 : 0.02)));
+    }
+    return build(stock, groups, options);
+  };
+  // A larger eps than usual, or Adam would blow up the rounding in gradients that should be zero.
+  switch (kind) {
+    case OptimizerKind::kSgd:
+      return grouped(std::type_identity<optim::SGD>(), optim::SGDOptions(0.05));
+    case OptimizerKind::kMomentum:
+      return grouped(std::type_identity<optim::SGD>(), optim::SGDOptions(0.05).momentum(0.9));
+    case OptimizerKind::kAdam:
+      return grouped(std::type_identity<optim::Adam>(), optim::AdamOptions(0.01).eps(1e-6));
+    case OptimizerKind::kRmsprop:
+      return grouped(std::type_identity<optim::RMSprop>(), optim::RMSpropOptions(0.003).eps(1e-6));
+    case OptimizerKind::kAdagrad:
+      return grouped(std::type_identity<optim::Adagrad>(), optim::AdagradOptions(0.02).eps(1e-6));
+    default:
+      return grouped(std::type_identity<optim::AdamW>(),
+                     optim::AdamWOptions(0.01).betas({0.8, 0.95}).eps(1e-6));
+  }
+}
+
+struct ReferenceRun {
+  std::vector<std::vector<double>> norms;  // By epoch and step.
+  std::int64_t steps = 0;
+};
+
+// Returns what the summed gradients are to be divided by.
+double accumulate_step(const Scenario& scenario, const TestModel& model, const Epoch& epoch,
+                       std::size_t step) {
+  double weight = 0;
+  double contributors = 0;
+  for (const RankEpoch& windows : epoch) {
+    if (step >= windows.size() || windows[step].empty()) continue;
+    ++contributors;
+    for (const Batch& batch : windows[step]) {
+      model.loss(batch).backward();
+      weight += static_cast<double>(batch.items);
+    }
+  }
+  if (scenario.divisor == Divisor::kWeight && contributors > 0) return weight;
+  return scenario.divisor == Divisor::kWorldSize ? static_cast<double>(epoch.size())
+                                                 : std::max(contributors, 1.0);
+}
+
+ReferenceRun run_reference(const Scenario& scenario, const TestModel& model) {
+  const auto optimizer = make_reference_optimizer(scenario.optimizer, model);
+  const double base_lr = optimizer->defaults().get_lr();
+  const std::vector<at::Tensor> parameters = unique(model.parameters());
+  ReferenceRun run;
+  for (const Epoch& epoch : scenario.epochs) {
+    std::vector<double>& norms = run.norms.emplace_back();
+    for (std::size_t step = 0; step < std::ranges::max(epoch, {}, &RankEpoch::size).size();
+         ++step) {
+      optimizer->zero_grad();
+      const double divisor = accumulate_step(scenario, model, epoch, step);
+      norms.push_back(0);
+      if (divisor == 0) continue;
+      for (const at::Tensor& parameter : parameters) {
+        if (parameter.grad().defined()) parameter.grad().div_(divisor);
+      }
+      if (scenario.clip)
+        norms.back() = torch::nn::utils::clip_grad_norm_(parameters, *scenario.clip);
+      for (auto& group : optimizer->param_groups()) {
+        group.options().set_lr(base_lr * (scenario.schedule ? scenario.schedule(run.steps) : 1));
+      }
+      optimizer->step();
+      ++run.steps;
+    }
+  }
+  return run;
+}
+
+}  // namespace
+
+Epoch make_epoch(const std::vector<int>& steps, int micro_batches, std::uint64_t seed) {
+  std::mt19937_64 random(seed);
+  Epoch epoch;
+  for (const int count : steps) {
+    for (Window& window : epoch.emplace_back(count, Window(micro_batches))) {
+      for (Batch& batch : window) batch = {random(), static_cast<std::int64_t>(1 + (random() % 4))};
+    }
+  }
+  return epoch;
+}
+
+Twins make_twins(const World& world, const ModelFactory& factory,
+                 const std::function<void(ShardOptions&)>& configure) {
+  torch::manual_seed(7);
+  TestModel plain = factory();
+  plain.move_to(world.device());
+  torch::manual_seed(7 + world.rank());
+  TestModel model = factory();
+  ShardOptions options = model.units;
+  if (configure) configure(options);
+  ShardedModel sharded = fully_shard(*model.module, world, options);
+  return {std::move(plain), std::move(model), std::move(sharded)};
+}
+
+std::unique_ptr<optim::Optimizer> make_reference_optimizer(OptimizerKind kind,
+                                                           const TestModel& model) {
+  return with_options(
+      kind, unique(model.parameters()),
+      []<typename Stock>(std::type_identity<Stock>, const auto& groups,
+                         const auto& defaults) -> std::unique_ptr<optim::Optimizer> {
+        return std::make_unique<Stock>(groups, defaults);
+      });
+}
+
+Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
+                         const std::optional<std::vector<at::Tensor>>& parameters) {
+  return with_options(kind, parameters.value_or(sharded.parameters()),
+                      [&]<typename Stock>(std::type_identity<Stock>, const auto& groups,
+                                          const auto& defaults) -> Optimizer {
+                        if constexpr (std::is_same_v<Stock, optim::AdamW>) {
+                          return AdamW(sharded, groups, defaults);
+                        } else {
+                          return Optimizer::wrap<Stock>(sharded, groups, defaults);
+                        }
+                      });
+}
+
+void expect_same_weights(const TestModel& actual, const TestModel& expected, double tolerance) {
+  for (const std::string& name : expected.parameter_names()) {
+    EXPECT_TRUE(is_close(actual.parameter(name), expected.parameter(name), tolerance)) << name;
+  }
+}
+
+Trained expect_parity(const World& world, const Scenario& scenario) {
+  auto [plain, model, sharded] = make_twins(world, scenario.model, scenario.configure);
+  const at::Tensor start = plain.parameters().front().detach().clone();
+  const ReferenceRun reference = run_reference(scenario, plain);
+  EXPECT_TRUE(reference.steps == 0 || !start.equal(plain.parameters().front()));
+
+  Optimizer optimizer = make_optimizer(scenario.optimizer, sharded);
+  if (scenario.schedule) optimizer.set_schedule(scenario.schedule);
+  for (std::size_t epoch = 0; epoch < scenario.epochs.size(); ++epoch) {
+    Join join(world,
+              JoinOptions().divide_by_initial_world_size(scenario.divisor == Divisor::kWorldSize));
+    const RankEpoch& windows = scenario.epochs[epoch].at(world.rank());
+    for (std::size_t step = 0; step < windows.size(); ++step) {
+      optimizer.zero_grad();
+      bool visited = false;
+      const auto visit_once = [&] {
+        if (scenario.in_each_step && !std::exchange(visited, true)) {
+          scenario.in_each_step(world, epoch, step);
+        }
+      };
+      for (const Batch& batch : windows[step]) {
+        sharded.set_requires_gradient_sync(!scenario.sync_last_only ||
+                                           &batch == &windows[step].back());
+        const at::Tensor loss = model.loss(batch);
+        visit_once();
+        if (scenario.divisor == Divisor::kWeight) {
+          sharded.backward(loss, static_cast<double>(batch.items));
+        } else {
+          loss.backward();
+        }
+      }
+      visit_once();
+      if (scenario.clip) {
+        const double expected = reference.norms[epoch][step];
+        EXPECT_NEAR(sharded.clip_grad_norm_(*scenario.clip).item<double>(), expected,
+                    10 * scenario.tolerance * (1 + expected));
+      }
+      optimizer.step();
+    }
+    join.finish();
+  }
+  EXPECT_EQ(optimizer.step_count(), reference.steps);
+  expect_same_weights(model, plain, scenario.tolerance);
+  return {std::move(model), std::move(sharded)};
+}
+
+void expect_parity_on_ranks(Scenario scenario) {
+  on_ranks(static_cast<int>(scenario.epochs.front().size()), [&](const World& world) {
+    for (const OptimizerKind kind : {OptimizerKind::kSgd, OptimizerKind::kAdamW}) {
+      SCOPED_TRACE(kind == OptimizerKind::kSgd ? "SGD" : "AdamW");
+      scenario.optimizer = kind;
+      expect_parity(world, scenario);
+    }
+  });
+}
+
+}  // namespace lockstep::testing

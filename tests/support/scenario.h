@@ -1,0 +1,71 @@
+// A training run, described once and carried out twice: sharded, and by the *reference*, which is
+// one unsharded model with stock libtorch optimizers that is given every rank's batches.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "lockstep/collectives/world.h"
+#include "lockstep/fsdp/optim/optimizer.h"
+#include "lockstep/fsdp/sharded_model.h"
+#include "lockstep/tests/support/models.h"
+
+namespace lockstep::testing {
+
+using Window = std::vector<Batch>;      // One rank's micro-batches for one step.
+using RankEpoch = std::vector<Window>;  // A rank joins after its last window.
+using Epoch = std::vector<RankEpoch>;   // By rank.
+
+// `steps[r]` windows for rank r, each of `micro_batches` batches of 1 to 4 items.
+Epoch make_epoch(const std::vector<int>& steps, int micro_batches = 1, std::uint64_t seed = 1);
+
+// Adam alone would hide a wrongly scaled gradient.
+enum class OptimizerKind : std::uint8_t { kSgd, kAdamW, kMomentum, kAdam, kRmsprop, kAdagrad };
+enum class Divisor : std::uint8_t { kWeight, kContributors, kWorldSize };
+
+struct Scenario {
+  ModelFactory model;
+  std::vector<Epoch> epochs;
+  OptimizerKind optimizer = OptimizerKind::kSgd;
+  Divisor divisor = Divisor::kWeight;
+  std::optional<double> clip{};
+  Schedule schedule{};
+  bool sync_last_only = false;  // Of a window's backwards.
+  double tolerance = 1e-9;
+  // Adjusts the model's own choice of units.
+  std::function<void(ShardOptions&)> configure{};
+  // Runs on each active rank, between forward and backward.
+  std::function<void(const World&, std::size_t epoch, std::size_t step)> in_each_step{};
+};
+
+struct Trained {
+  TestModel model;
+  ShardedModel sharded;
+};
+
+// Collective. Runs the scenario, and expects the reference's weights, gradient norms and step
+// count.
+Trained expect_parity(const World& world, const Scenario& scenario);
+// Starts the ranks too, once with SGD and once with AdamW.
+void expect_parity_on_ranks(Scenario scenario);
+
+// The pieces, for tests that write their own loop.
+struct Twins {
+  TestModel plain;
+  TestModel model;
+  ShardedModel sharded;
+};
+// Ranks other than 0 seed `model` differently, which sharding must undo.
+Twins make_twins(const World& world, const ModelFactory& factory,
+                 const std::function<void(ShardOptions&)>& configure = {});
+// Matrices and the rest are separate groups, with different options.
+std::unique_ptr<torch::optim::Optimizer> make_reference_optimizer(OptimizerKind kind,
+                                                                  const TestModel& model);
+Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
+                         const std::optional<std::vector<at::Tensor>>& parameters = {});
+void expect_same_weights(const TestModel& actual, const TestModel& expected,
+                         double tolerance = 1e-9);
+
+}  // namespace lockstep::testing
