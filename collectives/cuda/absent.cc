@@ -1,0 +1,18 @@
+// cuda.h in a build without CUDA.
+#include "lockstep/collectives/cuda/cuda.h"
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+
+Gpus find_gpus() { return {.why_none = "this build of Lockstep has no CUDA (see --config=cuda)"}; }
+
+bool is_capturing_cuda_graph() { return false; }
+
+std::unique_ptr<Transport> make_nccl_transport(const c10::intrusive_ptr<c10d::Store>& /*store*/,
+                                               int /*rank*/, int /*size*/, c10::Device /*device*/,
+                                               std::chrono::milliseconds /*timeout*/,
+                                               Monitor& /*monitor*/) {
+  throw Error("this build of Lockstep has no NCCL (see --config=cuda)");
+}
+
+}  // namespace lockstep::internal
