@@ -20,6 +20,7 @@ namespace lockstep::internal::kernels {
 // The upper half of a float. Rounds to nearest, ties to even.
 class BFloat16 {
  public:
+  BFloat16() = default;
   LOCKSTEP_HOST_DEVICE explicit BFloat16(float value) {
     const auto bits = std::bit_cast<uint32_t>(value);
     const uint32_t rounded = (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16;
@@ -39,6 +40,7 @@ class BFloat16 {
 // IEEE 754 binary16. Rounds to nearest, ties to even.
 class Half {
  public:
+  Half() = default;
   LOCKSTEP_HOST_DEVICE explicit Half(float value) {
     const auto bits = std::bit_cast<uint32_t>(value);
     const uint32_t magnitude = bits & 0x7fffffffU;
@@ -97,6 +99,11 @@ LOCKSTEP_HOST_DEVICE Out plus_scaled(Out out, In in, MathType<Out, In> scale) {
 
 LOCKSTEP_HOST_DEVICE inline double scaled_square(double value, double scale) {
   return (value * scale) * (value * scale);
+}
+
+template <typename T>
+LOCKSTEP_HOST_DEVICE bool is_non_finite(T value) {
+  return !std::isfinite(convert<MathType<T, T>>(value));
 }
 
 // One AdamW update, with all that is the same for every element worked out beforehand.

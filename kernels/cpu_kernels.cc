@@ -148,4 +148,24 @@ at::Tensor squared_norm(std::span<const ScaledTensor> tensors) {
   return total;
 }
 
+at::Tensor any_non_finite(std::span<const at::Tensor> tensors) {
+  struct Chunk {
+    Input values;
+    int64_t count;
+    bool found = false;
+  };
+  std::vector<Chunk> chunks;
+  for (const at::Tensor& tensor : tensors) {
+    for_each_chunk(tensor, [&](int64_t begin, int64_t count) {
+      chunks.push_back({input_at(tensor, begin), count});
+    });
+  }
+  const CpuLoops loops;
+  process_in_parallel(
+      chunks, [&](Chunk& chunk) { chunk.found = loops.any_non_finite(chunk.values, chunk.count); });
+  at::Tensor found = at::detail::empty_cpu({}, at::kBool);
+  *found.mutable_data_ptr<bool>() = std::ranges::any_of(chunks, &Chunk::found);
+  return found;
+}
+
 }  // namespace lockstep::internal::kernels::cpu

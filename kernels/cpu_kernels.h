@@ -10,5 +10,6 @@ void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
 void cast(const at::Tensor& out, const at::Tensor& in, double scale);
 void accumulate(const at::Tensor& out, const at::Tensor& in, double scale);
 at::Tensor squared_norm(std::span<const ScaledTensor> tensors);
+at::Tensor any_non_finite(std::span<const at::Tensor> tensors);
 
 }  // namespace lockstep::internal::kernels::cpu

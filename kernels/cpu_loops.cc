@@ -80,6 +80,13 @@ double squared_norm_loop(const In* in, double scale, int64_t count) {
   return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
+template <typename In>
+bool any_non_finite_loop(const In* in, int64_t count) {
+  int found = 0;  // A bool, or an early exit, would not vectorise.
+  for (int64_t i = 0; i < count; ++i) found |= is_non_finite(in[i]);
+  return found != 0;
+}
+
 }  // namespace
 
 InstructionSet best_instruction_set() {
@@ -125,6 +132,12 @@ double CpuLoops::squared_norm(Input in, double scale, int64_t count) const {
       [&](auto* values) {
         return run(set_, [&] { return squared_norm_loop(values, scale, count); });
       },
+      in);
+}
+
+bool CpuLoops::any_non_finite(Input in, int64_t count) const {
+  return std::visit(
+      [&](auto* values) { return run(set_, [&] { return any_non_finite_loop(values, count); }); },
       in);
 }
 

@@ -39,6 +39,7 @@ class CpuLoops {
   void cast(Output out, Input in, double scale, int64_t count) const;
   void accumulate(Output out, Input in, double scale, int64_t count) const;
   double squared_norm(Input in, double scale, int64_t count) const;
+  bool any_non_finite(Input in, int64_t count) const;
 
  private:
   InstructionSet set_;

@@ -8,6 +8,8 @@
 #include <string_view>
 
 #include "lockstep/kernels/cpu_kernels.h"
+#include "lockstep/kernels/cuda/launcher.h"
+#include "lockstep/kernels/grid_kernels.h"
 
 namespace lockstep::internal::kernels {
 namespace {
@@ -17,7 +19,7 @@ constexpr std::array kLowPrecision = {at::kBFloat16, at::kHalf};
 constexpr std::array kAnyPrecision = {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf};
 
 void check_supported(c10::Device device) {
-  TORCH_CHECK(device.is_cpu(), "this build of Lockstep has no kernels for ", device);
+  TORCH_CHECK(device.is_cpu() || device.is_cuda(), "Lockstep has no kernels for ", device);
 }
 
 c10::Device device_of(std::string_view name, const at::Tensor& tensor) {
@@ -68,17 +70,20 @@ void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
   const c10::Device device = device_of("param", slices.front().param);
   for (const AdamWSlice& slice : slices) check_slice(slice, device);
   if (factor.defined()) check("factor", factor, device, at::kDouble, 1);
-  cpu::adamw(slices, settings, factor);
+  if (device.is_cpu()) return cpu::adamw(slices, settings, factor);
+  grid::adamw(grid::launcher_for(device), slices, settings, factor);
 }
 
 void cast(const at::Tensor& out, const at::Tensor& in, double scale) {
   check_pair(out, in);
-  cpu::cast(out, in, scale);
+  if (out.is_cpu()) return cpu::cast(out, in, scale);
+  grid::cast(grid::launcher_for(out.device()), out, in, scale);
 }
 
 void accumulate(const at::Tensor& out, const at::Tensor& in, double scale) {
   check_pair(out, in);
-  cpu::accumulate(out, in, scale);
+  if (out.is_cpu()) return cpu::accumulate(out, in, scale);
+  grid::accumulate(grid::launcher_for(out.device()), out, in, scale);
 }
 
 at::Tensor squared_norm(std::span<const ScaledTensor> tensors, c10::Device device) {
@@ -86,7 +91,17 @@ at::Tensor squared_norm(std::span<const ScaledTensor> tensors, c10::Device devic
   for (const ScaledTensor& tensor : tensors) {
     check("values", tensor.values, device, kFullPrecision, tensor.values.numel());
   }
-  return cpu::squared_norm(tensors);
+  if (device.is_cpu()) return cpu::squared_norm(tensors);
+  return grid::squared_norm(grid::launcher_for(device), tensors, device);
+}
+
+at::Tensor any_non_finite(std::span<const at::Tensor> tensors, c10::Device device) {
+  check_supported(device);
+  for (const at::Tensor& tensor : tensors) {
+    check("values", tensor, device, kAnyPrecision, tensor.numel());
+  }
+  if (device.is_cpu()) return cpu::any_non_finite(tensors);
+  return grid::any_non_finite(grid::launcher_for(device), tensors, device);
 }
 
 }  // namespace lockstep::internal::kernels

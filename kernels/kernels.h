@@ -49,4 +49,8 @@ struct ScaledTensor {
 // for finite floats.
 at::Tensor squared_norm(std::span<const ScaledTensor> tensors, c10::Device device);
 
+// Returns whether any value is infinite or NaN, as a bool scalar on `device`. Each tensor may be
+// double, float, bf16 or fp16.
+at::Tensor any_non_finite(std::span<const at::Tensor> tensors, c10::Device device);
+
 }  // namespace lockstep::internal::kernels

@@ -220,6 +220,19 @@ TEST(SquaredNormTest, IsFiniteExactlyWhenTheValuesAre) {
   EXPECT_TRUE(std::isnan(norm()));
 }
 
+TEST(NonFiniteTest, FindsOneValueInAnyDtype) {
+  for (const auto dtype : {at::kDouble, at::kFloat, at::kBFloat16, at::kHalf}) {
+    const std::vector tensors = {random_view(0), random_view(kSeveralChunks, dtype)};
+    EXPECT_FALSE(any_non_finite(tensors, at::kCPU).item<bool>());
+    for (const double value : {kInfinity, -kInfinity, std::nan("")}) {
+      tensors[1][kSeveralChunks - 1].fill_(value);
+      EXPECT_TRUE(any_non_finite(tensors, at::kCPU).item<bool>()) << value << " in " << dtype;
+    }
+  }
+  const at::Tensor huge = scalar(1e300);
+  EXPECT_FALSE(any_non_finite({&huge, 1}, at::kCPU).item<bool>());
+}
+
 TEST(ThreadsTest, TheirNumberChangesNoBit) {
   const at::Tensor param = random_view(5 * kSeveralChunks);
   const at::Tensor grad = random_view(5 * kSeveralChunks);
