@@ -1,0 +1,37 @@
+// What cuda.h asks of the CUDA runtime.
+#include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <cuda_runtime_api.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "lockstep/collectives/cuda/cuda.h"
+#include "lockstep/collectives/cuda/diagnosis.h"
+
+namespace lockstep::internal {
+
+// c10::cuda::device_count() answers 0 whatever the reason. None of these calls makes a context.
+Gpus find_gpus() {
+  CudaReport report{.runtime_version = CUDART_VERSION,
+                    .has_device_files = access("/dev/nvidiactl", F_OK) == 0};
+  if (const char* visible = std::getenv("CUDA_VISIBLE_DEVICES")) report.visible_devices = visible;
+  int count = 0;
+  cudaError_t status = cudaDriverGetVersion(&report.driver_version);
+  if (status == cudaSuccess) status = cudaGetDeviceCount(&count);
+  for (int gpu = 0; status == cudaSuccess && gpu < count; ++gpu) {
+    status = cudaDeviceGetAttribute(&report.capabilities.emplace_back(),
+                                    cudaDevAttrComputeCapabilityMajor, gpu);
+  }
+  if (status != cudaSuccess) {
+    cudaGetLastError();  // Clears it.
+    report.capabilities.clear();
+    if (status != cudaErrorNoDevice) report.error = cudaGetErrorString(status);
+  }
+  return diagnose(report);
+}
+
+bool is_capturing_cuda_graph() {
+  return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
+}  // namespace lockstep::internal
