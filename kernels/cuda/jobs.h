@@ -100,9 +100,10 @@ struct AdamW : AdamWArguments<T> {
       store(slice.param + at, param);
       store(slice.exp_avg + at, exp_avg);
       store(slice.exp_avg_sq + at, exp_avg_sq);
-      if (slice.low_precision.data != nullptr) {
-        slice.low_precision.visit([&](auto* low) { store_converted(low + at, param); });
-      }
+      if (slice.low_precision.data == nullptr) return;
+      slice.low_precision.visit([&](auto* low) {
+        if constexpr (sizeof(*low) == 2) store_converted(low + at, param);
+      });
     });
   }
 };

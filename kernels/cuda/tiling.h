@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -36,6 +37,15 @@ LOCKSTEP_HOST_DEVICE Pack<T, N> load(const T* from, Width<N> /*width*/) {
 
 template <typename T, int N>
 LOCKSTEP_HOST_DEVICE void store(T* to, const Pack<T, N>& pack) {
+#ifdef __CUDA_ARCH__
+  // Left to itself, nvcc stores some packs one value at a time.
+  if constexpr (N == kPackElements) {
+    constexpr int kWords = sizeof(pack) / sizeof(uint4);
+    const auto words = std::bit_cast<std::array<uint4, kWords>>(pack);
+    for (int i = 0; i < kWords; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);
+    return;
+  }
+#endif
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
