@@ -7,8 +7,7 @@
 
 namespace lockstep {
 
-/// Everything that Lockstep throws. Unless it is a WorldError, the call changed nothing and the
-/// world can still be used.
+/// Everything that Lockstep throws. Unless it is a WorldError, the world can still be used.
 class Error : public c10::Error {
  public:
   explicit Error(std::string message) : c10::Error(std::move(message)) {}

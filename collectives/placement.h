@@ -10,7 +10,7 @@ struct Placement {
   int size = 1;
   int local_rank = -1;  // -1 if the launcher does not say.
   int local_size = -1;
-  std::string master_address;
+  std::string master_address{};
   int master_port = 0;
   // torchrun's agent runs the store itself, and rank 0 is a client like the others.
   bool launcher_hosts_store = false;

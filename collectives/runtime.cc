@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
@@ -16,32 +17,51 @@ Runtime::Runtime(Placement placement, Trees trees, std::chrono::milliseconds tim
       channel_(placement_.size, std::move(trees.rounds), monitor_) {}
 
 Runtime::~Runtime() {
-  if (std::uncaught_exceptions() > exceptions_at_start_ && !monitor_.failed()) {
+  const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;
+  if (unwinding && !monitor_.failed()) {
     monitor_.fail(absl::StrCat("rank ", rank(), " failed: an exception destroyed its World"));
   }
+  std::optional<std::string> unreported = monitor_.unreported_failure();
   try {
     if (!monitor_.failed()) leave_together();
   } catch (const std::exception& error) {
-    // A destructor cannot throw, and this is the only chance to say what went wrong.
-    std::fprintf(stderr, "lockstep: %s\n", error.what());
+    unreported = error.what();
   }
+  // A destructor cannot throw, and this is the last chance to say what went wrong.
+  if (unreported && !unwinding) std::fprintf(stderr, "lockstep: %s\n", unreported->c_str());
   monitor_.stop_waking();
+  if (backend_.transport) abort_transport();
   sequencer_.remove_all();
   backend_.streams.reset();  // Their tasks use the transport.
 }
 
 void Runtime::attach(Backend backend) {
   backend_ = std::move(backend);
-  monitor_.on_failure([this] { backend_.transport->abort(); });
+  monitor_.on_failure([this] { abort_transport(); });
+}
+
+void Runtime::abort_transport() {
+  if (!aborted_.exchange(true)) backend_.transport->abort();
+}
+
+void Runtime::check() const {
+  monitor_.check();
+  if (device().is_cuda() && is_capturing_cuda_graph()) {
+    throw Error(
+        "Lockstep cannot be used while a CUDA graph is being captured: a replay would skip the "
+        "ranks' agreement on each collective, and read parameters from memory that has been "
+        "reused");
+  }
 }
 
 Runtime::Lock Runtime::enter() {
-  monitor_.check();
+  check();
   training_thread_ = std::this_thread::get_id();
   return Lock(*this);
 }
 
 Event Runtime::start(const char* label, const at::Tensor& tensor, Collective collective) const {
+  if (streams().is_checked()) streams().note("operand", {.writes = {tensor}});
   streams().follow(Stream::kReduce, Stream::kCompute, Edge::kOperandReady);
   streams().run(Stream::kReduce, label, {.writes = {tensor}},
                 [collective = std::move(collective)] { collective(Stream::kReduce); });

@@ -53,7 +53,9 @@ class Runtime {
   // Completes the runtime. It comes second so that the monitor already watches over its set-up.
   void attach(Backend backend);
 
-  // For collective calls of the public API: also makes the caller the thread that trains.
+  // Throws if the world has failed, or if this thread cannot use it now.
+  void check() const;
+  // For collective calls of the public API: checks, and makes the caller the thread that trains.
   [[nodiscard]] Lock enter();
   bool on_training_thread() const { return training_thread_ == std::this_thread::get_id(); }
 
@@ -87,6 +89,7 @@ class Runtime {
 
  private:
   void leave_together();
+  void abort_transport();
 
   Placement placement_;
   const int exceptions_at_start_ = std::uncaught_exceptions();
@@ -96,6 +99,7 @@ class Runtime {
   UncaughtExceptionRelay relay_{monitor_};
   Channel channel_;
   Backend backend_;
+  std::atomic<bool> aborted_ = false;
   Sequencer sequencer_{channel_, monitor_};
   std::optional<WeightedBackward> weighted_backward_;
 };

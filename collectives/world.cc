@@ -96,6 +96,7 @@ Work World::reduce_scatter_async(const at::Tensor& tensor, ReduceOp op, CallSite
 
 void World::abort(const std::string& reason) const {
   runtime_->monitor().fail(absl::StrCat("rank ", rank(), " failed: ", reason));
+  runtime_->monitor().mark_reported();
 }
 
 }  // namespace lockstep

@@ -22,7 +22,6 @@ class WorldAccess;
 /// A collective whose data is on its way. Leave its tensors alone until wait() has returned.
 class [[nodiscard]] Work {
  public:
-  explicit Work(std::unique_ptr<internal::PendingResult> pending);
   Work(Work&& other) noexcept;
   Work& operator=(Work&& other) noexcept;
   Work(const Work&) = delete;
@@ -30,11 +29,15 @@ class [[nodiscard]] Work {
   /// Waits, if wait() was not called.
   ~Work();
 
-  /// Returns the result: a tensor per rank for all_gather, otherwise one. On CUDA it is the current
-  /// stream that waits, not the host. Not collective, and may be called again.
+  /// Returns the result: a tensor per rank for all_gather, none for a barrier, otherwise one. On
+  /// CUDA it is the current stream that waits, not the host. Not collective, and may be called
+  /// again.
   std::vector<at::Tensor> wait();
 
  private:
+  friend class World;
+  explicit Work(std::unique_ptr<internal::PendingResult> pending);
+
   std::unique_ptr<internal::PendingResult> pending_;
 };
 
@@ -95,8 +98,9 @@ class World {
                             CallSite site = CallSite::current()) const;
 
   /// Fails the world: every other rank throws a WorldError with this rank's number and `reason`.
-  /// Call it from a catch block. An exception that nothing catches is passed on without it.
-  /// Not collective, safe from any thread, and without effect if the world has failed already.
+  /// Call it from a catch block, inside or outside a Join. An exception that nothing catches is
+  /// passed on without it. Not collective, safe from any thread, and without effect if the world
+  /// has failed already.
   void abort(const std::string& reason) const;
 
  private:

@@ -12,6 +12,7 @@ Channel::Channel(int size, TreeLinks links, Monitor& monitor)
 
 std::string Channel::fold(std::string value, Merge merge, std::string_view purpose) {
   monitor_.check();
+  ++folds_;
   const Monitor::Waiting waiting(monitor_);
   const Deadline deadline = Clock::now() + monitor_.timeout();
   const int cancel = monitor_.failure_fd();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,12 +31,16 @@ class Channel {
   std::string any(std::string value, std::string_view purpose);
   void barrier(std::string_view purpose) { any("", purpose); }
 
+  // The trips up and down the tree so far.
+  std::int64_t folds() const { return folds_; }
+
  private:
   void check(IoStatus status, const Link& link, std::string_view purpose);
 
   int size_;
   TreeLinks links_;
   Monitor& monitor_;
+  std::int64_t folds_ = 0;
 };
 
 }  // namespace lockstep::internal

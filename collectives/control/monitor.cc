@@ -60,6 +60,11 @@ Monitor::~Monitor() {
   spread(Signal::kGoodbye, "");
 }
 
+std::optional<std::string> Monitor::unreported_failure() const {
+  const std::scoped_lock lock(mutex_);
+  return failed() && !reported_ ? std::optional(reason_) : std::nullopt;
+}
+
 void Monitor::fail(const std::string& reason) { record_failure(reason, nullptr, false); }
 
 void Monitor::raise(const std::string& reason) {
@@ -195,6 +200,7 @@ void Monitor::wait_for_failure(Clock::duration patience) {
 }
 
 void Monitor::throw_failure() const {
+  mark_reported();
   const std::scoped_lock lock(mutex_);
   std::string message = reason_;
   if (!history_.empty()) {

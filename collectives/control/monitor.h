@@ -38,6 +38,9 @@ class Monitor {
   void check() const {
     if (failed()) throw_failure();
   }
+  // The reason for a failure that has not been thrown on this rank, if there is one.
+  std::optional<std::string> unreported_failure() const;
+  void mark_reported() const { reported_ = true; }
   // Readable once the world has failed.
   int failure_fd() const { return failure_fd_.get(); }
 
@@ -98,6 +101,7 @@ class Monitor {
   FileDescriptor stop_fd_;
   std::vector<Neighbour> neighbours_;
   std::atomic<bool> failed_ = false;
+  mutable std::atomic<bool> reported_ = false;
   std::atomic<int> waiting_ = 0;
 
   mutable std::mutex mutex_;

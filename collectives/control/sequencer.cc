@@ -69,7 +69,7 @@ void Sequencer::count_backward(std::int64_t task) {
 
 JoinOutcome Sequencer::finish_join(CallSite site) {
   catch_up();
-  const auto joined_in = static_cast<std::uint64_t>(rounds_);
+  const auto joined_in = static_cast<std::uint64_t>(channel_.folds());
   const Party party{.stance = Stance::kJoined,
                     .meeting = {.description = "Join::finish()"},
                     .site = describe(site)};
@@ -100,7 +100,6 @@ void Sequencer::exit() {
 }
 
 Ballot Sequencer::vote(const Ballot& ballot, std::string_view purpose) {
-  ++rounds_;
   return decode_ballot(channel_.fold(encode_ballot(ballot), merge_encoded, purpose));
 }
 

@@ -83,8 +83,6 @@ class Sequencer {
   // Serves requests until all ranks are here.
   void exit();
 
-  std::int64_t rounds() const { return rounds_; }
-
  private:
   Ballot vote(const Ballot& ballot, std::string_view purpose);
   // Returns once no rank has a request.
@@ -100,7 +98,6 @@ class Sequencer {
   std::set<ParticipantId> released_;
   ParticipantId next_id_ = 1;
   std::optional<JoinRules> join_;
-  std::int64_t rounds_ = 0;
   std::uint32_t backwards_ = 0;
   std::int64_t last_backward_task_ = -1;
   bool catching_up_ = false;

@@ -33,6 +33,7 @@ enum class Edge : std::uint8_t {
   kOperandReady,   // A meeting's collective reads what was computed.
   kResultReady,    // Computation goes on with a meeting's result.
 };
+inline constexpr std::size_t kEdgeCount = static_cast<std::size_t>(Edge::kResultReady) + 1;
 
 class EventState {
  public:
@@ -67,12 +68,13 @@ class Streams {
 
   // For the stream-order checker, which must also hear of what does not go through run().
   virtual bool is_checked() const { return false; }
-  virtual void note_allocated(const at::Tensor& /*buffer*/) {}
+  void note(const char* label, const Uses& uses) {
+    run(Stream::kCompute, label, uses, [] {});
+  }
   // Returns the event that the next user of the buffer must wait for.
   virtual Event note_released(const at::Tensor& /*buffer*/, Stream /*stream*/, Event last_use) {
     return last_use;
   }
-  virtual void note_freed(const at::Tensor& /*buffer*/) {}
 
   // Later work on `stream` starts after all that `earlier` has been given so far.
   void follow(Stream stream, Stream earlier, Edge edge) { wait(stream, record(earlier), edge); }

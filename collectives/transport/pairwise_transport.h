@@ -9,7 +9,7 @@
 namespace lockstep::internal {
 
 // Collectives on host tensors, made of sends and receives. Gloo's own all-gather and reduce-scatter
-// take two to three times as long, and cannot be aborted.
+// are slower, and cannot be aborted.
 //
 // `members` are ranks of the world, and this one is `members[rank]`. A group of one needs no
 // messenger, and works on any device.

@@ -23,7 +23,9 @@ TEST_P(Collectives, KnowTheirPlace) {
   on_ranks(GetParam(), [](const World& world) {
     EXPECT_EQ(world.size(), GetParam());
     EXPECT_EQ(world.rank(), std::stoi(std::getenv("RANK")));
-    EXPECT_EQ(world.local_rank(), world.rank());
+    if (std::getenv("LOCAL_RANK") == nullptr) {
+      EXPECT_EQ(world.local_rank(), world.rank());
+    }
   });
 }
 

@@ -104,7 +104,7 @@ TestModel make_convolutional() {
   auto second = net->add("second", nn::Conv2d(4, 4, 3));
   auto up = net->add("up", nn::ConvTranspose2d(4, 2, 2));
   second->weight.set_data(second->weight.contiguous(at::MemoryFormat::ChannelsLast));
-  return finish(net, ShardOptions().min_unit_size(30),
+  return finish(net, ShardOptions().min_unit_elements(30),
                 [=](const Batch& batch, const Input& input) mutable {
                   return up(second(norm(first(input({batch.items, 3, 7, 7}))).relu()).tanh());
                 });

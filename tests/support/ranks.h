@@ -1,13 +1,18 @@
+// Multi-rank tests. They run on the CPU, unless LOCKSTEP_TEST_DEVICE is `cuda`; then they use
+// LOCKSTEP_TEST_TRANSPORT (`gloo` or `nccl`), and are skipped if there is no GPU.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "lockstep/collectives/streams/streams.h"
 #include "lockstep/collectives/world.h"
 #include "lockstep/tests/support/processes.h"  // IWYU pragma: export
 
@@ -18,12 +23,29 @@ using RankBody = std::function<void(const World&)>;
 // What tests pass to init().
 InitOptions test_options();
 
+// How a rank's streams run. All but kPlain are under the stream-order checker.
+enum class StreamMode : std::uint8_t {
+  kPlain,
+  kDelayed,    // Asynchronous, with random delays.
+  kImmediate,  // As CUDA's look to the host, with Gloo staged as it is for a GPU.
+};
+
+struct WorldSetup {
+  InitOptions options = test_options();
+  StreamMode mode = StreamMode::kDelayed;
+  std::uint64_t delay_seed = 1;
+  std::optional<internal::Edge> dropped_edge{};
+};
+
+// In a rank's process: init(), set up for a test. A violation of stream order fails the test.
+World init_for_test(const WorldSetup& setup = {});
+
 // Runs `body` on each rank of a new world.
 std::vector<Outcome> launch_world(const Launch& launch, const RankBody& body,
-                                  const InitOptions& options = test_options());
-// The same, expecting every rank to succeed.
+                                  const WorldSetup& setup = {});
+// Expects every rank to succeed, in both of the checked modes.
 void on_ranks(int ranks, const RankBody& body);
-// The same, expecting every rank to fail with all of these in its message.
+// Expects every rank to fail with all of these in its message.
 void expect_all_fail(int ranks, const std::vector<std::string>& fragments, const RankBody& body);
 
 // Compares shapes and values, on any device. With no tolerance, the values must be identical.

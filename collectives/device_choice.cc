@@ -1,0 +1,58 @@
+#include "lockstep/collectives/device_choice.h"
+
+#include <cstdlib>
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+namespace {
+
+c10::DeviceType choose_type(const InitOptions& options, const Gpus& gpus) {
+  const bool wants_nccl = options.transport() == TransportKind::kNccl;
+  const c10::DeviceType type = options.device_type().value_or(
+      wants_nccl || gpus.count > 0 || gpus.broken ? c10::kCUDA : c10::kCPU);
+  if (type != c10::kCPU && type != c10::kCUDA) {
+    throw Error(absl::StrCat("Lockstep runs on CPU and CUDA, not on ", c10::DeviceTypeName(type)));
+  }
+  if (type == c10::kCPU && wants_nccl) throw Error("NCCL cannot be used on the CPU");
+  if (type == c10::kCUDA && gpus.count == 0) {
+    throw Error(absl::StrCat(wants_nccl ? "NCCL needs a GPU, but " : "no GPU can be used: ",
+                             gpus.why_none));
+  }
+  return type;
+}
+
+}  // namespace
+
+std::string DeviceChoice::describe() const {
+  return absl::StrCat(device.is_cuda() ? "CUDA" : "the CPU", " with ",
+                      transport == TransportKind::kNccl ? "NCCL" : "Gloo");
+}
+
+DeviceChoice choose_device(const InitOptions& options, const Placement& placement,
+                           const Gpus& gpus) {
+  if (choose_type(options, gpus) == c10::kCPU) return {c10::kCPU, TransportKind::kGloo};
+
+  const bool may_share = options.transport() == TransportKind::kGloo;
+  if (!may_share && placement.local_rank >= gpus.count) {
+    throw Error(absl::StrCat(
+        "there are more ranks than GPUs: local rank ", placement.local_rank, " of ",
+        placement.local_size, " sees ", gpus.count, gpus.count == 1 ? " GPU" : " GPUs",
+        ". Start one rank per GPU, or let ranks share one with the Gloo transport. If each rank is "
+        "shown only its own GPU, set LOCAL_RANK=0"));
+  }
+  DeviceChoice choice{
+      {c10::kCUDA, static_cast<c10::DeviceIndex>(placement.local_rank % gpus.count)},
+      may_share ? TransportKind::kGloo : TransportKind::kNccl};
+  const char* connections = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  if (connections != nullptr && std::string_view(connections) == "1") {
+    choice.warning =
+        "CUDA_DEVICE_MAX_CONNECTIONS=1 puts all streams into one queue, so gathers and reduces "
+        "cannot overlap compute. Unset it.";
+  }
+  return choice;
+}
+
+}  // namespace lockstep::internal
