@@ -26,6 +26,22 @@ class Divert final : public autograd::FunctionPreHook {
   GradientTap::Receiver receiver_;
 };
 
+class ReplaceFirst final : public autograd::FunctionPostHook {
+ public:
+  explicit ReplaceFirst(std::function<at::Tensor(const at::Tensor&)> replace)
+      : replace_(std::move(replace)) {}
+
+  autograd::variable_list operator()(const autograd::variable_list& outputs,
+                                     const autograd::variable_list& /*inputs*/) override {
+    autograd::variable_list gradients = outputs;
+    if (gradients.front().defined()) gradients.front() = replace_(gradients.front());
+    return gradients;
+  }
+
+ private:
+  std::function<at::Tensor(const at::Tensor&)> replace_;
+};
+
 }  // namespace
 
 std::optional<int> current_graph_task() {
@@ -35,6 +51,18 @@ std::optional<int> current_graph_task() {
 
 void after_graph_task(std::function<void()> callback) {
   autograd::Engine::get_default_engine().queue_callback(std::move(callback));
+}
+
+void replace_first_gradient(const at::Tensor& output,
+                            std::function<at::Tensor(const at::Tensor&)> replace) {
+  if (const auto& node = output.grad_fn()) {
+    node->add_post_hook(std::make_unique<ReplaceFirst>(std::move(replace)));
+  }
+}
+
+bool gradient_is_observed(const at::Tensor& leaf) {
+  return c10::GradMode::is_enabled() || !autograd::get_current_graph_task_exec_info()->empty() ||
+         !autograd::impl::hooks(leaf).empty();
 }
 
 // The leaf holds its accumulator only weakly. The kind of pointer depends on libtorch's version.

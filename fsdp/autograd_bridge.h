@@ -17,6 +17,14 @@ std::optional<int> current_graph_task();
 // destroyed without having run.
 void after_graph_task(std::function<void()> callback);
 
+// Passes the first gradient that `output`'s grad_fn computes through `replace`, if it is defined.
+void replace_first_gradient(const at::Tensor& output,
+                            std::function<at::Tensor(const at::Tensor&)> replace);
+
+// Whether the current graph task may show the leaf's gradient to the user: through a hook, as a
+// result of autograd::grad, or as part of a new graph.
+bool gradient_is_observed(const at::Tensor& leaf);
+
 // Takes each gradient that autograd would add to a leaf's grad(). It stays in place if the leaf's
 // requires_grad is toggled.
 class GradientTap {

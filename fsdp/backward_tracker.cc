@@ -44,19 +44,27 @@ void BackwardTracker::watch(int task) {
   });
 }
 
-void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
-  const int task = current_graph_task().value_or(-1);
-  watch(task);
-  const Parameter& owner = context_.layout.parameters[parameter];
+void BackwardTracker::receive_part(int parameter, const at::Tensor& gradient) {
+  watch(current_graph_task().value_or(-1));
   // libtorch too drops the gradient of a parameter that was frozen after the forward.
-  if (gradient.defined() && owner.tensor.requires_grad()) {
-    count_this_backward();
-    ledger_.note_gradient(parameter);
-    reducer_.stage(parameter, gradient);
-  }
-  if (is_last_for_flat(task, owner.flat) && requires_sync_ && reducer_.has_staged(owner.flat)) {
-    reducer_.request_reduce(owner.flat);
-  }
+  if (!gradient.defined() || !context_.layout.parameters[parameter].tensor.requires_grad()) return;
+  count_this_backward();
+  ledger_.note_gradient(parameter);
+  reducer_.hold(parameter, gradient);
+}
+
+void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
+  receive_part(parameter, gradient);
+  const int flat = context_.layout.parameters[parameter].flat;
+  if (!is_last_for_flat(current_graph_task().value_or(-1), flat)) return;
+  // The root is done with, and its buffer, often the largest of all, can take its gradients.
+  if (context_.layout.units[kRootUnit].flats == std::vector{flat}) pager_.evict(kRootUnit);
+  pass_on(flat);
+}
+
+void BackwardTracker::pass_on(int flat) {
+  reducer_.stage(flat);
+  if (requires_sync_ && reducer_.has_unreduced(flat)) reducer_.request_reduce(flat);
 }
 
 void BackwardTracker::count_this_backward() {
@@ -83,9 +91,7 @@ void BackwardTracker::finish(int task) {
   token_.reset();
   pager_.end_pass();
   // Whatever earlier backwards held back, for flats that this one did not reach.
-  for (int flat = context_.layout.flat_count() - 1; requires_sync_ && flat >= 0; --flat) {
-    if (reducer_.has_staged(flat)) reducer_.request_reduce(flat);
-  }
+  for (int flat = context_.layout.flat_count() - 1; flat >= 0; --flat) pass_on(flat);
   context_.runtime.sequencer().count_backward(task);
 }
 

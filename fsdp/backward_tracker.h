@@ -27,12 +27,16 @@ class BackwardTracker {
   // outermost: a nested one, as in activation checkpointing, runs the model forward beforehand.
   void watch(int task);
 
+  // Takes a part of a parameter's gradient ahead of the rest.
+  void receive_part(int parameter, const at::Tensor& gradient);
+
   void set_requires_sync(bool sync) { requires_sync_ = sync; }
 
  private:
   void receive(int parameter, const at::Tensor& gradient);
   void count_this_backward();
   bool is_last_for_flat(int task, int flat);
+  void pass_on(int flat);
   void finish(int task);
 
   ModelContext& context_;

@@ -11,7 +11,7 @@
 #include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/world_access.h"
 #include "lockstep/fsdp/shard_io.h"
-#include "lockstep/kernels/kernels.h"
+#include "lockstep/offload/host_cache.h"
 
 namespace lockstep::internal {
 namespace {
@@ -72,13 +72,14 @@ std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
     result = std::shared_ptr<Engine>(use, use->engine.get());
     result->take_over(result);
   });
+  if (options.cache_host_memory() && runtime.device().is_cpu()) install_host_cache();
   return result;
 }
 
 Engine::Engine(Runtime& runtime, const UnitPlan& plan, const ShardOptions& options)
     : context_(runtime, plan),
       buffers_(plan.buffers),
-      pager_(context_, options.gather_budget()),
+      pager_(context_, options.gather_budget_bytes()),
       reducer_(context_),
       ledger_(context_.layout.parameter_count()),
       tracker_(context_, pager_, reducer_, ledger_) {}
@@ -110,18 +111,14 @@ ShardStats Engine::stats() const {
   }
   stats.gradient_bytes = reducer_.sum_bytes();
   stats.gathered_bytes = pager_.resident_bytes();
-  stats.unreduced_bytes = reducer_.staged_bytes();
+  stats.unreduced_bytes = reducer_.unreduced_bytes();
   stats.buffer_bytes = context_.pool.allocated_bytes();
-  stats.rounds = runtime().sequencer().rounds();
   return stats;
 }
 
 void Engine::zero_grad(const std::vector<int>& parameters, CallSite site) {
-  const bool all = std::cmp_equal(parameters.size(), layout().parameter_count());
-  const std::string which = all ? "" : absl::StrCat(parameters.size(), " parameters");
-  // No list stands for all parameters, which keeps the usual meeting small.
-  runtime().sequencer().meet(meeting(Call::kZeroGrad, all ? "" : encode(parameters),
-                                     absl::StrCat("zero_grad(", which, ")")),
+  runtime().sequencer().meet(meeting(Call::kZeroGrad, encode(abbreviate(parameters)),
+                                     absl::StrCat("zero_grad(", describe(parameters), ")")),
                              site, [&](const RankSet& /*active*/) { clear(parameters); });
 }
 
@@ -130,11 +127,13 @@ void Engine::sync_gradients(CallSite site) {
                              [&](const RankSet& /*active*/) { settle(); });
 }
 
-at::Tensor Engine::clip_grad_norm(double max_norm, CallSite site) {
+at::Tensor Engine::clip_grad_norm(const std::vector<int>& parameters, double max_norm,
+                                  CallSite site) {
   at::Tensor norm;
   runtime().sequencer().meet(
-      meeting(Call::kClip, encode(max_norm), absl::StrCat("clip_grad_norm_(", max_norm, ")")), site,
-      [&](const RankSet& /*active*/) { norm = clip(max_norm); });
+      meeting(Call::kClip, encode(abbreviate(parameters), max_norm),
+              absl::StrCat("clip_grad_norm_(", describe(parameters), ", ", max_norm, ")")),
+      site, [&](const RankSet& /*active*/) { norm = clip(parameters, max_norm); });
   return norm;
 }
 
@@ -168,9 +167,15 @@ bool Engine::step(const std::vector<int>& parameters, Update update) {
   }
   pager_.end_pass();
   pager_.begin_update();
-  context_.streams.run(Stream::kCompute, "step", uses, [&] { update(ready, reducer_.factor()); });
+  context_.streams.run(Stream::kCompute, "step", uses, [&] { update(ready); });
   pager_.end_update();
   clear(parameters);
+  // Backwards that did not reach another optimizer's parameters must not dilute a later one that
+  // does.
+  std::vector<int> unreached = all_indices(layout().parameter_count());
+  std::erase_if(unreached, [&](int i) { return shares[i].reached; });
+  ledger_.clear(unreached);
+  age_host_cache();
   return !skipped;
 }
 
@@ -178,12 +183,12 @@ void Engine::attend(const Meeting& meeting, const RankSet& active) {
   WireReader arguments(meeting.arguments);
   const auto call = static_cast<Call>(meeting.kind);
   if (call == Call::kZeroGrad) {
-    clear(meeting.arguments.empty() ? all_indices(layout().parameter_count())
-                                    : arguments.next<std::vector<int>>());
+    clear(expand(arguments.next<std::vector<int>>()));
   } else if (call == Call::kSync) {
     settle();
   } else if (call == Call::kClip) {
-    clip(arguments.next<double>());
+    const std::vector<int> parameters = expand(arguments.next<std::vector<int>>());
+    clip(parameters, arguments.next<double>());
   } else {
     const int index = arguments.next<int>();
     const auto range = arguments.next<Range>();
@@ -236,6 +241,20 @@ std::string Engine::describe(int flat, const Range& range) const {
   return "a write to a parameter";
 }
 
+std::vector<int> Engine::abbreviate(const std::vector<int>& parameters) const {
+  return parameters.size() == layout().parameters.size() ? std::vector<int>() : parameters;
+}
+
+std::vector<int> Engine::expand(std::vector<int> parameters) const {
+  return parameters.empty() ? all_indices(layout().parameter_count()) : std::move(parameters);
+}
+
+std::string Engine::describe(const std::vector<int>& parameters) const {
+  if (abbreviate(parameters).empty()) return "all parameters";
+  return absl::StrCat("'", layout().parameters[parameters.front()].name, "' and ",
+                      parameters.size() - 1, " more");
+}
+
 void Engine::clear(const std::vector<int>& parameters) {
   reducer_.clear(parameters);
   ledger_.clear(parameters);
@@ -246,7 +265,7 @@ std::vector<Ledger::Share> Engine::settle() {
   std::vector<double> counts = ledger_.counts();
   const std::size_t ledger_size = counts.size();
   for (int flat = 0; flat < layout().flat_count(); ++flat) {
-    counts.push_back(reducer_.has_staged(flat) ? 1 : 0);
+    counts.push_back(reducer_.has_unreduced(flat) ? 1 : 0);
   }
   counts = runtime().channel().sum(counts, "the end of a gradient's accumulation");
   for (int flat = layout().flat_count() - 1; flat >= 0; --flat) {
@@ -260,35 +279,26 @@ std::vector<Ledger::Share> Engine::settle() {
   return Ledger::settle(std::span(counts).first(ledger_size), divisor);
 }
 
-std::vector<Engine::Gradient> Engine::gradients(const std::vector<int>& parameters,
-                                                const std::vector<Ledger::Share>& shares) const {
+std::vector<Gradient> Engine::gradients(const std::vector<int>& parameters,
+                                        const std::vector<Ledger::Share>& shares) const {
   std::vector<Gradient> found;
   for (const int parameter : parameters) {
     if (const std::optional<double> scale = shares[parameter].scale) {
-      found.push_back({parameter, reducer_.sum_of(parameter), *scale});
+      found.push_back(
+          {parameter, reducer_.sum_of(parameter), *scale, reducer_.factor_of(parameter)});
     }
   }
   return found;
 }
 
-at::Tensor Engine::clip(double max_norm) {
-  std::vector<kernels::ScaledTensor> mine;
-  Uses uses;
-  for (const Gradient& gradient : gradients(all_indices(layout().parameter_count()), settle())) {
-    mine.push_back({gradient.sum, gradient.scale});
-    uses.reads.push_back(gradient.sum);
-  }
-  at::Tensor squares;
-  context_.streams.run(Stream::kCompute, "norm", uses,
-                       [&] { squares = kernels::squared_norm(mine, runtime().device()); });
-  runtime().communicate("norm", squares, [&group = context_.shard_group, squares](Stream stream) {
-    group.all_reduce(stream, squares.view(-1), ReduceOp::kSum);
-  });
-  at::Tensor norm = squares.sqrt();
-  if (reducer_.factor().defined()) norm.mul_(reducer_.factor());
+at::Tensor Engine::clip(const std::vector<int>& parameters, double max_norm) {
+  const std::vector<Gradient> found = gradients(parameters, settle());
+  at::Tensor norm = gradient_norm(context_, found);
   // The factor stays on the device. One that is not finite makes the optimizer skip the step.
   const at::Tensor factor = norm.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1);
-  reducer_.scale(factor.where(norm.isfinite(), std::numeric_limits<double>::quiet_NaN()));
+  std::vector<int> clipped;
+  for (const Gradient& gradient : found) clipped.push_back(gradient.parameter);
+  reducer_.scale(clipped, factor.where(norm.isfinite(), std::numeric_limits<double>::quiet_NaN()));
   return norm;
 }
 

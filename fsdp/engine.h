@@ -10,6 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "lockstep/collectives/world.h"
 #include "lockstep/fsdp/backward_tracker.h"
+#include "lockstep/fsdp/gradient.h"
 #include "lockstep/fsdp/ledger.h"
 #include "lockstep/fsdp/model_context.h"
 #include "lockstep/fsdp/pager.h"
@@ -48,20 +49,14 @@ class Engine final : public Participant {
   // Meetings.
   void zero_grad(const std::vector<int>& parameters, CallSite site);
   void sync_gradients(CallSite site);
-  at::Tensor clip_grad_norm(double max_norm, CallSite site);
+  at::Tensor clip_grad_norm(const std::vector<int>& parameters, double max_norm, CallSite site);
   // A range of a flat, whole and in master precision.
   at::Tensor read(int flat, const Range& range);
   // Replaces it with the first active rank's `values`.
   void write(int flat, const Range& range, const at::Tensor& values);
 
-  // The elements of a parameter's gradient that this rank owns: sum * scale * factor.
-  struct Gradient {
-    int parameter;
-    at::Tensor sum;
-    double scale;
-  };
-  // Gets those parameters that have a gradient, and a factor that is undefined or a scalar tensor.
-  using Update = absl::FunctionRef<void(std::span<const Gradient>, const at::Tensor& factor)>;
+  // Gets those parameters that have a gradient.
+  using Update = absl::FunctionRef<void(std::span<const Gradient>)>;
   // For the body of an optimizer's meeting. Lets `update` change the shards of `parameters`, and
   // clears their gradients. Returns false if the step was skipped for want of weight.
   bool step(const std::vector<int>& parameters, Update update);
@@ -79,11 +74,16 @@ class Engine final : public Participant {
   Meeting meeting(Call call, std::string arguments, const std::string& description) const;
   std::string describe(int flat, const Range& range) const;
 
+  // No list stands for all parameters, which keeps the usual meeting small.
+  std::vector<int> abbreviate(const std::vector<int>& parameters) const;
+  std::vector<int> expand(std::vector<int> parameters) const;
+  std::string describe(const std::vector<int>& parameters) const;
+
   void clear(const std::vector<int>& parameters);
   std::vector<Ledger::Share> settle();
   std::vector<Gradient> gradients(const std::vector<int>& parameters,
                                   const std::vector<Ledger::Share>& shares) const;
-  at::Tensor clip(double max_norm);
+  at::Tensor clip(const std::vector<int>& parameters, double max_norm);
   void store(int index, const Range& range, const at::Tensor& values, const RankSet& active);
 
   ModelContext context_;

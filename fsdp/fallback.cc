@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "lockstep/fsdp/embedding_shortcut.h"
 #include "lockstep/fsdp/operator_traits.h"
 #include "lockstep/fsdp/parameter_write.h"
 #include "lockstep/fsdp/pins.h"
@@ -115,8 +116,9 @@ void check_set_data(const at::Tensor& before, const at::Tensor& after) {
   }
   throw Error(
       "a sharded parameter cannot be replaced, as set_data and Module::to would. Choose the dtype "
-      "before fully_shard, which moves the model to its device itself, and change values with "
-      "copy_");
+      "before fully_shard, which moves the model to its device itself. Change values with copy_, "
+      "and "
+      "give torch::load the device: torch::load(model, path, world.device())");
 }
 
 // Pointing the parameter elsewhere would take it out of its unit, so the values are copied.
@@ -133,6 +135,16 @@ void set_by_copying(const Call& call) {
   }
   target.copy_(source);
   call.stack.pop_back();
+}
+
+// A view may change its shape, but a parameter's is part of the layout.
+void reshape_in_place(const Call& call) {
+  const at::Tensor& tensor = call.arguments()[0].toTensor();
+  if (is_paged(tensor) && PagedStorage::of(tensor).engine()->layout().find(tensor)) {
+    throw Error(
+        "a sharded parameter cannot change its shape or strides; do that before fully_shard");
+  }
+  call.run();
 }
 
 // Module::zero_grad(false) does this. Returns false if `tensor` is no placeholder.
@@ -156,6 +168,15 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
     case Kind::kNeedsNoBytes:
       call.run();
       return;
+    case Kind::kReshapes:
+      reshape_in_place(call);
+      return;
+    case Kind::kEmbedding: {
+      const EmbeddingShortcut shortcut(arguments);
+      gather_and_run(call, traits);
+      shortcut.attach_to(call.results()[0].toTensor());
+      return;
+    }
     case Kind::kSet:
       set_by_copying(call);
       return;

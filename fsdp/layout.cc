@@ -62,13 +62,14 @@ Layout::Layout(const UnitPlan& plan, int shard_rank, int shard_count)
   }
 }
 
-int Layout::index_of(const at::Tensor& tensor, const char* user) const {
+std::optional<int> Layout::find(const at::Tensor& tensor) const {
   const auto found = indices_.find(tensor.unsafeGetTensorImpl());
-  if (found == indices_.end()) {
-    throw Error(
-        absl::StrCat(user, " was given a tensor that is no parameter of this sharded model"));
-  }
-  return found->second;
+  return found == indices_.end() ? std::nullopt : std::optional(found->second);
+}
+
+int Layout::index_of(const at::Tensor& tensor, const char* user) const {
+  if (const std::optional<int> index = find(tensor)) return *index;
+  throw Error(absl::StrCat(user, " was given a tensor that is no parameter of this sharded model"));
 }
 
 void Layout::add_to_unit(const NamedTensor& parameter) {

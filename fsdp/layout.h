@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -78,6 +79,7 @@ struct Layout {
   // Leaves the shards and storages unset.
   Layout(const UnitPlan& plan, int shard_rank, int shard_count);
 
+  std::optional<int> find(const at::Tensor& tensor) const;
   // Throws, naming `user`, unless `tensor` is one of the parameters.
   int index_of(const at::Tensor& tensor, const char* user) const;
   // The elements of a parameter that this rank owns, as a view of its flat's shard or the like.

@@ -34,7 +34,8 @@ std::vector<Ledger::Share> Ledger::settle(std::span<const double> totals,
     const Entry total{totals[0], totals[1], totals[2], totals[3]};
     Share& share = shares.emplace_back();
     share.weightless = total.weighted > 0 && total.weight == 0 && total.plain == 0;
-    if (total.gradients == 0 || share.weightless) continue;
+    share.reached = total.gradients > 0;
+    if (!share.reached || share.weightless) continue;
     if (total.weighted > 0 && total.plain > 0) {
       throw Error(
           "one step's gradients come from both ShardedModel::backward(loss, weight) and a plain "

@@ -25,6 +25,7 @@ class Ledger {
     std::optional<double> scale;
     // The backwards were weighted, and their weights add up to zero.
     bool weightless = false;
+    bool reached = false;  // By a backward of any rank.
   };
   // A Share per parameter, from the summed counts. Plain backwards are divided by `fixed_divisor`,
   // or else by the number of ranks that made one. Throws if both kinds went into one gradient.

@@ -18,13 +18,17 @@ Kind kind_of(const c10::OperatorHandle& op) {
   if (name == "aten::zero_") return Kind::kZero;
   if (name == "aten::_lazy_clone") return Kind::kLazyClone;
   if (name == "aten::embedding_renorm_") return Kind::kRenormalise;
+  if (name == "aten::embedding" && schema.overload_name().empty()) return Kind::kEmbedding;
+  if (op.hasTag(at::Tag::inplace_view)) {
+    return name == "aten::detach_" ? Kind::kNeedsNoBytes : Kind::kReshapes;
+  }
   if (name.starts_with("aten::_foreach_")) return Kind::kForeach;
   // A user's operator that returns an alias may still read its bytes.
   const bool returns_view = name.starts_with("aten::") && !schema.is_mutable() &&
                             !schema.returns().empty() &&
                             schema.returns().front().alias_info() != nullptr;
-  if (returns_view || op.hasTag(at::Tag::inplace_view) || name == "aten::requires_grad_" ||
-      name == "aten::retain_grad" || name == "aten::record_stream") {
+  if (returns_view || name == "aten::requires_grad_" || name == "aten::retain_grad" ||
+      name == "aten::record_stream") {
     return Kind::kNeedsNoBytes;
   }
   return Kind::kOrdinary;

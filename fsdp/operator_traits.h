@@ -16,8 +16,10 @@ struct OperatorTraits {
   enum class Kind : std::uint8_t {
     kOrdinary,
     kNeedsNoBytes,  // A view, or a change of metadata. If it does copy, the copy comes back here.
-    kSetData,       // Tensor::set_data is no operator, but asks this one first.
-    kSet,           // As torch::load uses.
+    kReshapes,      // In place.
+    kEmbedding,
+    kSetData,  // Tensor::set_data is no operator, but asks this one first.
+    kSet,      // As torch::load uses.
     kForeach,
     kZero,
     kLazyClone,

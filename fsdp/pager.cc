@@ -31,7 +31,7 @@ void Pager::unpin(int unit) {
   if (context_.streams.is_checked()) {
     Uses uses;
     for (const int flat : context_.layout.units[unit].flats) uses.reads.push_back(wholes_[flat]);
-    context_.streams.run(Stream::kCompute, "operator", uses, [] {});
+    context_.streams.note("operator", uses);
   }
   set_open(unit, false);
 }
@@ -106,10 +106,38 @@ void Pager::check_unpinned() const {
 
 void Pager::patch(int flat, const Range& range, const at::Tensor& values) {
   if (!wholes_[flat].defined()) return;
-  await(context_.layout.flats[flat].unit);
+  const int unit = context_.layout.flats[flat].unit;
+  await(unit);
+  check_seal(unit);
   const at::Tensor target = wholes_[flat].narrow(0, range.begin, range.size());
   context_.streams.run(Stream::kCompute, "patch", {.reads = {values}, .writes = {target}},
                        [&] { target.copy_(values); });
+  if (units_[unit].seals > 0) units_[unit].checksum = checksum(unit);
+}
+
+void Pager::seal(int unit) {
+  if (units_[unit].seals++ == 0) units_[unit].checksum = checksum(unit);
+}
+
+void Pager::unseal(int unit) {
+  check_seal(unit);
+  --units_[unit].seals;
+}
+
+std::int64_t Pager::checksum(int unit) const {
+  std::uint64_t sum = 0;
+  for (const int flat : context_.layout.units[unit].flats) {
+    sum += wholes_[flat].view(at::kLong).sum().item<std::int64_t>();
+  }
+  return static_cast<std::int64_t>(sum);
+}
+
+void Pager::check_seal(int unit) const {
+  if (units_[unit].seals == 0 || checksum(unit) == units_[unit].checksum) return;
+  throw Error(
+      "a parameter in " + context_.layout.units[unit].name +
+      " was written through a pointer inside unshard(), which would be lost. Write it with a "
+      "tensor operator such as copy_");
 }
 
 void Pager::gather(int unit, Direction direction, const Residency::Room& room) {

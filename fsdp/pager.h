@@ -39,8 +39,11 @@ class Pager {
   // Applies a change of `range` to the flat's gathered copy, if there is one.
   void patch(int flat, const Range& range, const at::Tensor& values);
 
-  // The memory behind an open flat.
-  const at::Tensor& whole(int flat) const { return wholes_[flat]; }
+  // While a pinned unit's pointers are handed out, a checksum reveals writes through them. Seals
+  // nest, and unseal() throws if the unit was written.
+  void seal(int unit);
+  void unseal(int unit);
+
   std::int64_t resident_bytes() const { return residency_.resident_bytes(); }
 
  private:
@@ -48,11 +51,15 @@ class Pager {
     Event gathered;
     bool awaited = false;  // The compute stream has waited for `gathered`.
     bool open = false;
+    int seals = 0;
+    std::int64_t checksum = 0;
   };
 
   void gather(int unit, Direction direction, const Residency::Room& room);
   at::Tensor launch_gather(const Flat& flat);
   void await(int unit);
+  std::int64_t checksum(int unit) const;
+  void check_seal(int unit) const;
   void set_open(int unit, bool open);
 
   ModelContext& context_;

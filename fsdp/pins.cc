@@ -34,7 +34,7 @@ void Pins::acquire(Purpose purpose) {
     Runtime& runtime = engine->runtime();
     Pager& pager = engine->pager();
     const Runtime::Lock lock(runtime);
-    runtime.monitor().check();
+    runtime.check();
     // Any thread may use what the training thread holds open, as an operator's workers do.
     const bool borrows = !task && !runtime.on_training_thread() &&
                          std::ranges::all_of(units, [&](int unit) { return pager.is_open(unit); });

@@ -11,22 +11,32 @@ namespace lockstep::internal {
 Reducer::Reducer(ModelContext& context)
     : context_(context),
       flats_(context.layout.flats.size()),
-      is_staged_(context.layout.parameters.size()) {}
+      is_staged_(context.layout.parameters.size()),
+      factors_(context.layout.parameters.size()) {}
 
-void Reducer::stage(int parameter, const at::Tensor& gradient) {
-  const Parameter& owner = context_.layout.parameters[parameter];
-  at::Tensor& staged = flats_[owner.flat].staged;
-  if (!staged.defined()) staged = acquire_staging(owner.flat);
-  const bool first = !is_staged_[parameter];
-  is_staged_[parameter] = true;
-  context_.streams.run(Stream::kCompute, "stage", {.writes = {staged}}, [&] {
-    const at::Tensor target = owner.in(staged);
-    if (first && !gradient.is_sparse()) {
-      target.copy_(gradient);
-      return;
+void Reducer::hold(int parameter, const at::Tensor& gradient) {
+  flats_[context_.layout.parameters[parameter].flat].held.push_back({parameter, gradient});
+}
+
+void Reducer::stage(int flat) {
+  FlatState& state = flats_[flat];
+  if (state.held.empty()) return;
+  if (!state.staged.defined()) state.staged = acquire_staging(flat);
+  std::vector<Held> held = std::exchange(state.held, {});
+  // A dense gradient that comes first is copied, which needs no zeroing.
+  std::ranges::stable_partition(held, [](const Held& one) { return !one.gradient.is_sparse(); });
+  context_.streams.run(Stream::kCompute, "stage", {.writes = {state.staged}}, [&] {
+    for (const auto& [parameter, gradient] : held) {
+      const at::Tensor target = context_.layout.parameters[parameter].in(state.staged);
+      const bool first = !is_staged_[parameter];
+      is_staged_[parameter] = true;
+      if (first && !gradient.is_sparse()) {
+        target.copy_(gradient);
+        continue;
+      }
+      if (first) target.zero_();
+      target.add_(gradient);
     }
-    if (first) target.zero_();
-    target.add_(gradient);
   });
 }
 
@@ -37,7 +47,8 @@ void Reducer::request_reduce(int flat) {
 }
 
 void Reducer::reduce(int flat) {
-  if (!has_staged(flat)) {
+  stage(flat);
+  if (!has_unreduced(flat)) {
     serve(flat);
     return;
   }
@@ -63,22 +74,33 @@ at::Tensor Reducer::sum_of(int parameter) const {
   return context_.layout.owned_part(parameter, state.sum);
 }
 
-void Reducer::scale(const at::Tensor& factor) {
-  factor_ = factor_.defined() ? factor_.mul(factor) : factor;
+void Reducer::scale(std::span<const int> parameters, const at::Tensor& factor) {
+  // Parameters that shared a factor go on sharing one, so that they are updated together.
+  at::Tensor earlier;
+  at::Tensor product = factor;
+  for (const int parameter : parameters) {
+    at::Tensor& own = factors_[parameter];
+    if (!own.is_same(earlier)) product = own.defined() ? own.mul(factor) : factor;
+    earlier = std::exchange(own, product);
+  }
 }
 
 void Reducer::clear(std::span<const int> parameters) {
   const Layout& layout = context_.layout;
   std::vector<std::size_t> cleared(flats_.size());
   for (const int parameter : parameters) {
+    const int flat = layout.parameters[parameter].flat;
     is_staged_[parameter] = false;
-    ++cleared[layout.parameters[parameter].flat];
+    factors_[parameter].reset();
+    std::erase_if(flats_[flat].held, [&](const Held& one) { return one.parameter == parameter; });
+    ++cleared[flat];
   }
   for (int flat = 0; flat < layout.flat_count(); ++flat) {
     FlatState& state = flats_[flat];
     const std::vector<int>& members = layout.flats[flat].parameters;
     if (cleared[flat] == members.size()) state.has_sum = false;
-    if (has_staged(flat) && std::ranges::none_of(members, [&](int i) { return is_staged_[i]; })) {
+    if (state.staged.defined() &&
+        std::ranges::none_of(members, [&](int i) { return is_staged_[i]; })) {
       context_.pool.release(std::exchange(state.staged, {}), Stream::kCompute,
                             context_.streams.record(Stream::kCompute));
     }
@@ -89,13 +111,15 @@ void Reducer::clear(std::span<const int> parameters) {
     await();
     zero(sum_of(parameter));
   }
-  if (std::ranges::none_of(flats_, &FlatState::has_sum)) factor_.reset();
 }
 
-std::int64_t Reducer::staged_bytes() const {
-  std::size_t bytes = 0;
-  for (const FlatState& state : flats_) bytes += state.staged.defined() ? state.staged.nbytes() : 0;
-  return static_cast<std::int64_t>(bytes);
+std::int64_t Reducer::unreduced_bytes() const {
+  std::int64_t bytes = 0;
+  for (int index = 0; index < context_.layout.flat_count(); ++index) {
+    const Flat& flat = context_.layout.flats[index];
+    if (has_unreduced(index)) bytes += flat.bytes(flat.reduce_dtype);
+  }
+  return bytes;
 }
 
 std::int64_t Reducer::sum_bytes() const {
@@ -125,7 +149,7 @@ void Reducer::zero_unstaged(const Flat& flat, const at::Tensor& whole) {
 void Reducer::launch(int index, const at::Tensor& whole) {
   const Flat& flat = context_.layout.flats[index];
   FlatState& state = flats_[index];
-  apply_factor();
+  apply_factors(flat);
   if (!state.sum.defined()) {
     state.sum = allocate(flat.owned.size(), flat.master_dtype, context_.runtime.device());
   }
@@ -144,15 +168,12 @@ void Reducer::launch(int index, const at::Tensor& whole) {
   context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
 }
 
-void Reducer::apply_factor() {
-  if (!factor_.defined()) return;
-  const at::Tensor factor = std::exchange(factor_, {});
-  for (int flat = 0; flat < context_.layout.flat_count(); ++flat) {
-    if (!flats_[flat].has_sum) continue;
-    const at::Tensor& sum = flats_[flat].sum;
-    // A factor that is not finite must not spoil the zeros of parameters that have been cleared.
+void Reducer::apply_factors(const Flat& flat) {
+  for (const int parameter : flat.parameters) {
+    if (!factors_[parameter].defined()) continue;
+    const at::Tensor sum = sum_of(parameter);
     context_.streams.run(Stream::kCompute, "scale", {.writes = {sum}},
-                         [&] { sum.copy_(sum.where(sum.eq(0), sum.mul(factor))); });
+                         [&] { sum.mul_(std::exchange(factors_[parameter], {})); });
   }
 }
 

@@ -8,15 +8,18 @@
 
 namespace lockstep::internal {
 
-// Moves gradients from autograd to their owners. They are *staged* whole, flat by flat, then
-// reduce-scattered, and added to the flat's *sum*: a shard of the undivided total over all ranks
-// and all backwards since it was cleared.
+// Moves gradients from autograd to their owners. They are *held* as they arrive, *staged* in one
+// buffer when their flat is complete, reduce-scattered, and added to the flat's *sum*: a shard of
+// the undivided total over all ranks and all backwards since it was cleared.
 class Reducer {
  public:
   explicit Reducer(ModelContext& context);
 
-  void stage(int parameter, const at::Tensor& gradient);
-  bool has_staged(int flat) const { return flats_[flat].staged.defined(); }
+  void hold(int parameter, const at::Tensor& gradient);
+  void stage(int flat);
+  bool has_unreduced(int flat) const {
+    return flats_[flat].staged.defined() || !flats_[flat].held.empty();
+  }
 
   // Reduces what is staged for a flat, once the other ranks agree.
   void request_reduce(int flat);
@@ -29,20 +32,24 @@ class Reducer {
 
   // The elements of a parameter's sum that this rank owns. Its flat must have been reduced.
   at::Tensor sum_of(int parameter) const;
-  // Multiplies all sums by a scalar tensor. This is put off, so that an optimizer can fold it into
-  // its own pass: until more is added, the true sums are sum_of() times factor(), if that is
-  // defined.
-  void scale(const at::Tensor& factor);
-  const at::Tensor& factor() const { return factor_; }
+  // Multiplies a parameter's sum by a scalar tensor. This is put off, so that an optimizer can fold
+  // it into its own pass: the true sum is sum_of() times factor_of(), if that is defined.
+  void scale(std::span<const int> parameters, const at::Tensor& factor);
+  const at::Tensor& factor_of(int parameter) const { return factors_[parameter]; }
 
-  // Drops both the staged and the summed gradients of these parameters.
+  // Drops all that these parameters have of gradients.
   void clear(std::span<const int> parameters);
 
-  std::int64_t staged_bytes() const;
+  std::int64_t unreduced_bytes() const;
   std::int64_t sum_bytes() const;
 
  private:
+  struct Held {
+    int parameter;
+    at::Tensor gradient;
+  };
   struct FlatState {
+    std::vector<Held> held;
     at::Tensor staged;
     at::Tensor sum;
     bool has_sum = false;  // If not, `sum` holds old values, which the next reduce overwrites.
@@ -51,14 +58,14 @@ class Reducer {
   at::Tensor acquire_staging(int flat);
   void zero_unstaged(const Flat& flat, const at::Tensor& whole);
   void launch(int index, const at::Tensor& whole);
-  void apply_factor();
+  void apply_factors(const Flat& flat);
   void retire_in_flight();
   void zero(const at::Tensor& tensor);
 
   ModelContext& context_;
   std::vector<FlatState> flats_;
-  std::vector<bool> is_staged_;  // By parameter.
-  at::Tensor factor_;
+  std::vector<bool> is_staged_;      // By parameter.
+  std::vector<at::Tensor> factors_;  // By parameter.
   // The latest reduce keeps its buffer out of the pool, or the next unit would wait to reuse it.
   at::Tensor in_flight_;
   Event reduced_;

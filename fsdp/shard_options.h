@@ -52,11 +52,16 @@ class ShardOptions {
 
   /// Picks, innermost first, every submodule that has at least this many parameter elements not yet
   /// in a unit.
-  TORCH_ARG(std::optional<std::int64_t>, min_unit_size) = std::nullopt;
+  TORCH_ARG(std::optional<std::int64_t>, min_unit_elements) = std::nullopt;
 
   /// The bytes of gathered parameters to keep at once, besides the root unit's. The default holds
   /// the two largest units: one in use, one on its way. Units in use are kept regardless.
-  TORCH_ARG(std::optional<std::int64_t>, gather_budget) = std::nullopt;
+  TORCH_ARG(std::optional<std::int64_t>, gather_budget_bytes) = std::nullopt;
+
+  /// On a CPU, keeps freed tensors' memory for reuse, as libtorch does on CUDA. That spares each
+  /// step its page faults. It affects the whole process for good, unless the program has installed
+  /// an allocator of its own.
+  TORCH_ARG(bool, cache_host_memory) = true;
 
  private:
   friend class internal::OptionsAccess;

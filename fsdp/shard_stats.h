@@ -24,8 +24,6 @@ struct ShardStats {
   std::int64_t reduce_traffic_bytes = 0;
   /// The gathers that this rank started before it needed them.
   std::int64_t prefetches = 0;
-  /// The rounds in which the world's ranks have agreed on what to run next.
-  std::int64_t rounds = 0;
 };
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #include "lockstep/fsdp/sharded_model.h"
 
 #include <cmath>
+#include <set>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -58,11 +59,21 @@ void ShardedModel::sync_gradients(CallSite site) const {
 }
 
 at::Tensor ShardedModel::clip_grad_norm_(double max_norm, CallSite site) const {
+  return clip_grad_norm_(parameters(), max_norm, site);
+}
+
+at::Tensor ShardedModel::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
+                                         CallSite site) const {
   if (std::isnan(max_norm) || max_norm < 0) {
     throw Error(absl::StrCat("clip_grad_norm_ needs a limit of 0 or more, not ", max_norm));
   }
+  if (parameters.empty()) throw Error("clip_grad_norm_ was given no parameters");
+  std::set<int> indices;  // A tied parameter counts once.
+  for (const at::Tensor& parameter : parameters) {
+    indices.insert(engine_->layout().index_of(parameter, "clip_grad_norm_"));
+  }
   const Runtime::Lock lock = engine_->runtime().enter();
-  return engine_->clip_grad_norm(max_norm, site);
+  return engine_->clip_grad_norm({indices.begin(), indices.end()}, max_norm, site);
 }
 
 void ShardedModel::zero_grad(CallSite site) const {
@@ -91,14 +102,14 @@ ShardStats ShardedModel::stats() const {
 
 ShardedModel fully_shard(torch::nn::Module& module, const World& world, const ShardOptions& options,
                          CallSite site) {
-  if (options.min_unit_size().value_or(1) < 1) {
-    throw Error("ShardOptions::min_unit_size must be at least 1");
+  if (options.min_unit_elements().value_or(1) < 1) {
+    throw Error("ShardOptions::min_unit_elements must be at least 1");
   }
-  if (options.gather_budget().value_or(0) < 0) {
-    throw Error("ShardOptions::gather_budget cannot be negative");
+  if (options.gather_budget_bytes().value_or(0) < 0) {
+    throw Error("ShardOptions::gather_budget_bytes cannot be negative");
   }
   const internal::UnitPlan plan =
-      internal::plan_units(internal::module_tree(module, options), options.min_unit_size());
+      internal::plan_units(internal::module_tree(module, options), options.min_unit_elements());
   return internal::ModelAccess::make(world, internal::Engine::create(world, plan, options, site));
 }
 

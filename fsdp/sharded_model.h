@@ -24,7 +24,6 @@ class RawAccess;
 /// cannot step inside a scope.
 class [[nodiscard]] UnshardScope {
  public:
-  explicit UnshardScope(std::unique_ptr<internal::RawAccess> access);
   UnshardScope(UnshardScope&& other) noexcept;
   UnshardScope& operator=(UnshardScope&& other) noexcept;
   UnshardScope(const UnshardScope&) = delete;
@@ -32,6 +31,9 @@ class [[nodiscard]] UnshardScope {
   ~UnshardScope();
 
  private:
+  friend class ShardedModel;
+  explicit UnshardScope(std::unique_ptr<internal::RawAccess> access);
+
   std::unique_ptr<internal::RawAccess> access_;
 };
 
@@ -46,7 +48,7 @@ class ShardedModel {
  public:
   /// Runs backward on a loss that is a *sum* over `weight` items, such as tokens. The next step
   /// uses the gradient of the mean over all items of all ranks and calls; if there were none, it is
-  /// skipped. The weight also counts for any other sharded model that the loss reaches. Not
+  /// skipped. The weight also counts for any other sharded model that this loss reaches. Not
   /// collective. Within one step, use either this or plain backward().
   void backward(const at::Tensor& loss, double weight) const;
 
@@ -62,6 +64,10 @@ class ShardedModel {
   /// infinity. Returns the norm before that, as a double scalar on world().device(). If it is not
   /// finite, the next step changes no parameter and no optimizer state.
   at::Tensor clip_grad_norm_(double max_norm, CallSite site = CallSite::current()) const;
+
+  /// Collective. The same, for some of the parameters.
+  at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
+                             CallSite site = CallSite::current()) const;
 
   /// Collective. Discards the gradients of all parameters.
   void zero_grad(CallSite site = CallSite::current()) const;

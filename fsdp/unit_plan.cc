@@ -54,8 +54,8 @@ void check_disjoint(std::vector<NamedTensor> parameters) {
 
 class Planner {
  public:
-  Planner(const ModuleNode& root, std::optional<std::int64_t> min_unit_size)
-      : min_unit_size_(min_unit_size) {
+  Planner(const ModuleNode& root, std::optional<std::int64_t> min_unit_elements)
+      : min_unit_elements_(min_unit_elements) {
     survey(root);
     check_disjoint(parameters_);
     for (const NamedTensor& parameter : parameters_) plan_.parameters.push_back(parameter.tensor);
@@ -111,7 +111,7 @@ class Planner {
       contained.push_back(index);
       size += parameters_[index].tensor.numel();
     }
-    if (is_root || node.is_unit || (min_unit_size_ && size >= *min_unit_size_)) {
+    if (is_root || node.is_unit || (min_unit_elements_ && size >= *min_unit_elements_)) {
       std::ranges::sort(contained);
       for (const std::size_t index : contained) {
         plan_.units[place].parameters.push_back(parameters_[index]);
@@ -121,7 +121,7 @@ class Planner {
     return unclaimed;
   }
 
-  std::optional<std::int64_t> min_unit_size_;
+  std::optional<std::int64_t> min_unit_elements_;
   std::vector<NamedTensor> parameters_;
   std::vector<int> registrations_;
   absl::flat_hash_map<const c10::TensorImpl*, std::size_t> index_;
@@ -136,8 +136,8 @@ std::string describe(const char* kind, const NamedTensor& named) {
 
 }  // namespace
 
-UnitPlan plan_units(const ModuleNode& root, std::optional<std::int64_t> min_unit_size) {
-  UnitPlan plan = Planner(root, min_unit_size).take();
+UnitPlan plan_units(const ModuleNode& root, std::optional<std::int64_t> min_unit_elements) {
+  UnitPlan plan = Planner(root, min_unit_elements).take();
   if (plan.parameters.empty()) throw Error("cannot shard a module that has no parameters");
   return plan;
 }

@@ -46,7 +46,7 @@ struct UnitPlan {
 };
 
 // Throws if the module cannot be sharded.
-UnitPlan plan_units(const ModuleNode& root, std::optional<std::int64_t> min_unit_size);
+UnitPlan plan_units(const ModuleNode& root, std::optional<std::int64_t> min_unit_elements);
 
 // A line per tensor, with everything that ranks must have in common.
 std::vector<std::string> describe(const UnitPlan& plan);

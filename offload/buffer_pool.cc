@@ -18,7 +18,7 @@ at::Tensor BufferPool::acquire(std::int64_t numel, at::ScalarType dtype, Stream 
       free(outgrown);
     }
     at::Tensor fresh = allocate(bytes, at::kByte, device_);
-    streams_.note_allocated(fresh);
+    streams_.note("allocate", {.writes = {fresh}});
     // CUDA's allocator hands out memory that the compute stream may still be working on.
     buffer = buffers_.insert(buffers_.end(), {std::move(fresh), streams_.record(Stream::kCompute)});
   }
@@ -62,7 +62,6 @@ std::vector<BufferPool::Buffer>::iterator BufferPool::find_idle(std::int64_t lea
 // The allocator knows of the compute stream alone.
 void BufferPool::free(std::vector<Buffer>::iterator buffer) {
   streams_.wait(Stream::kCompute, buffer->last_use, Edge::kBufferFreed);
-  streams_.note_freed(buffer->bytes);
   buffers_.erase(buffer);
 }
 

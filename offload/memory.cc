@@ -1,22 +1,31 @@
 #include "lockstep/offload/memory.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
 
-#include <memory>
+#include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
 
 at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device) {
-  constexpr std::size_t kHugePage = 2 << 20;
-  at::Tensor tensor = at::empty({numel}, at::dtype(dtype).device(device));
-  if (!device.is_cpu()) return tensor;
-  void* start = tensor.data_ptr();
-  std::size_t bytes = tensor.nbytes();
-  if (std::align(kHugePage, kHugePage, start, bytes) != nullptr) {
-    madvise(start, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);  // Only advice: it may fail.
+  const std::size_t bytes = numel * c10::elementSize(dtype);
+  if (!device.is_cpu() || bytes < 16 * kPageBytes) {
+    return at::empty({numel}, at::dtype(dtype).device(device));
   }
-  return tensor;
+  return at::from_blob(
+      map_pages(bytes), {numel}, [bytes](void* data) { unmap_pages(data, bytes); },
+      at::dtype(dtype));
 }
+
+void* map_pages(std::size_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (data == MAP_FAILED)
+    throw Error(c10::str("out of host memory: cannot allocate ", bytes, " bytes"));
+  madvise(data, bytes, MADV_HUGEPAGE);  // Only advice: it may fail.
+  return data;
+}
+
+void unmap_pages(void* data, std::size_t bytes) { munmap(data, bytes); }
 
 }  // namespace lockstep::internal

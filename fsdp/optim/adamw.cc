@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <memory>
+#include <utility>
 
 #include "lockstep/fsdp/optim/update_rule.h"
 #include "lockstep/kernels/kernels.h"
@@ -46,11 +47,16 @@ class AdamWRule final : public UpdateRule {
     }
   }
 
-  void update(std::span<const Group> groups, const at::Tensor& factor) override {
+  void update(std::span<const Group> groups) override {
     for (std::size_t i = 0; i < groups.size(); ++i) {
       const torch::optim::AdamWOptions& options = as_adamw(*groups[i].options);
       std::vector<kernels::AdamWSlice> slices;
+      at::Tensor factor;
       for (const Gradient& gradient : groups[i].gradients) {
+        if (!gradient.factor.is_same(factor)) {
+          kernels::adamw(std::exchange(slices, {}), settings_of(options), factor);
+          factor = gradient.factor;
+        }
         kernels::AdamWSlice& state = groups_[i][gradient.index];
         const auto ensure_like_param = [&param = state.param](at::Tensor& moment) {
           ensure_zeros(moment, param.numel(), param.scalar_type(), param.device());

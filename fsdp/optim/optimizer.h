@@ -22,7 +22,7 @@ class UpdateRule;
 
 /// Steps this rank's shards of a model. Parameter groups name the module's own parameters, as for
 /// any libtorch optimizer, and cannot be added later. Their options may change between steps:
-/// active ranks must agree on them, and joined ranks adopt them.
+/// active ranks must agree on them, and joined ranks adopt them. The inherited state() stays empty.
 class Optimizer : public torch::optim::Optimizer {
  public:
   using ParamGroups = std::vector<torch::optim::OptimizerParamGroup>;
@@ -76,13 +76,14 @@ class Optimizer : public torch::optim::Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
- protected:
+ private:
+  friend class AdamW;
+
   using RuleBuilder = std::function<std::unique_ptr<internal::UpdateRule>(const ParamGroups&)>;
   Optimizer(const ShardedModel& model, const ParamGroups& groups,
             std::unique_ptr<torch::optim::OptimizerOptions> defaults, const RuleBuilder& build,
             CallSite site);
 
- private:
   using TorchBuilder = std::function<std::unique_ptr<torch::optim::Optimizer>(const ParamGroups&)>;
   Optimizer(const ShardedModel& model, const ParamGroups& groups,
             std::unique_ptr<torch::optim::OptimizerOptions> defaults, const TorchBuilder& build,

@@ -121,14 +121,13 @@ void ShardedOptimizer::update(double schedule_factor) {
     groups.push_back({group.options().clone()});
     groups.back().options->set_lr(group.options().get_lr() * schedule_factor);
   }
-  const bool stepped = engine_->step(
-      parameters_, [&](std::span<const Engine::Gradient> gradients, const at::Tensor& factor) {
-        for (const auto& [parameter, sum, scale] : gradients) {
-          const Place& place = places_[parameter];
-          groups[place.group].gradients.push_back({place.index, sum, scale});
-        }
-        rule_->update(groups, factor);
-      });
+  const bool stepped = engine_->step(parameters_, [&](std::span<const Gradient> gradients) {
+    for (const auto& [parameter, sum, scale, factor] : gradients) {
+      const Place& place = places_[parameter];
+      groups[place.group].gradients.push_back({place.index, sum, scale, factor});
+    }
+    rule_->update(groups);
+  });
   if (stepped) ++step_count_;
 }
 

@@ -12,14 +12,19 @@ class TorchRule final : public UpdateRule {
   explicit TorchRule(std::unique_ptr<torch::optim::Optimizer> optimizer)
       : optimizer_(std::move(optimizer)) {}
 
-  void update(std::span<const Group> groups, const at::Tensor& factor) override {
-    // A stock optimizer cannot skip on the device, so after clipping the host must look.
-    const double clipping = factor.defined() ? factor.item<double>() : 1;
-    if (!std::isfinite(clipping)) return;
+  void update(std::span<const Group> groups) override {
+    at::Tensor factor;
+    double clipping = 1;
     for (std::size_t i = 0; i < groups.size(); ++i) {
       torch::optim::OptimizerParamGroup& shards = optimizer_->param_groups()[i];
       shards.set_options(groups[i].options->clone());
       for (const Gradient& gradient : groups[i].gradients) {
+        if (!gradient.factor.is_same(factor)) {
+          // A stock optimizer cannot skip on the device, so after clipping the host must look.
+          factor = gradient.factor;
+          clipping = factor.defined() ? factor.item<double>() : 1;
+        }
+        if (!std::isfinite(clipping)) continue;
         kernels::cast(gradient.sum, gradient.sum, gradient.scale * clipping);
         shards.params()[gradient.index].mutable_grad() = gradient.sum;
       }

@@ -18,6 +18,7 @@ class UpdateRule {
     std::size_t index;  // Within its group.
     at::Tensor sum;
     double scale;
+    at::Tensor factor;  // A double scalar, or undefined for 1.
   };
   struct Group {
     std::unique_ptr<torch::optim::OptimizerOptions> options;  // For this step.
@@ -26,8 +27,8 @@ class UpdateRule {
 
   virtual ~UpdateRule() = default;
 
-  // `factor` is undefined or a double scalar. If it is not finite, nothing may change.
-  virtual void update(std::span<const Group> groups, const at::Tensor& factor) = 0;
+  // A parameter whose factor is not finite must not change, nor its state.
+  virtual void update(std::span<const Group> groups) = 0;
 };
 
 // Runs a stock optimizer, which was built on the views.

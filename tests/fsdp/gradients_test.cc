@@ -1,5 +1,6 @@
 // The gradient path under every way of calling autograd.
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/embedding.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/custom_function.h>
@@ -195,6 +196,40 @@ TEST(Gradients, TwoOptimizersStepTheirOwnParameters) {
   });
 }
 
+TEST(Gradients, WeightsDoNotPileUpOnParametersThatNoBackwardReaches) {
+  on_ranks(2, [](const World& world) {
+    const auto [plain, model, sharded] = make_twins(world, [] { return make_mlp(); });
+    const auto train = [&](const std::string& name) {
+      const std::vector only{model.parameter(name)};
+      sharded.backward(only[0].square().sum(), 1);
+      make_optimizer(OptimizerKind::kSgd, sharded, only).step();
+      plain.zero_grad();
+      plain.parameter(name).square().sum().backward();
+      make_reference_optimizer(OptimizerKind::kSgd, plain)->step();
+    };
+    for (const char* name : {"0.weight", "0.weight", "2.weight"}) train(name);
+    expect_same_weights(model, plain);
+  });
+}
+
+TEST(Gradients, AnEmbeddingsGradientLooksDenseToWhoeverSeesIt) {
+  check(
+      [](const TestModel& model, std::uint64_t seed) {
+        const at::Tensor table = model.parameter("embed.weight");
+        const at::Tensor rows =
+            at::arange(4, table.options().dtype(at::kLong).requires_grad(false));
+        const auto loss = [&] { return at::embedding(table, rows, /*padding_idx=*/2).sin().sum(); };
+        loss().backward();
+        EXPECT_FALSE(torch::autograd::grad({loss()}, {table})[0].is_sparse());
+        if (seed < 200) return;
+        const unsigned hook =
+            table.register_hook([](const at::Tensor& grad) { return grad.cos(); });
+        loss().backward();
+        table.remove_hook(hook);
+      },
+      make_tied);
+}
+
 // Gives two elements that lie on different ranks' shards these gradients.
 void backward_of(const TestModel& model, double first, double last) {
   const at::Tensor weight = model.parameter("0.weight");
@@ -216,6 +251,24 @@ TEST(Clipping, ReturnsTheGlobalNormAndSkipsAStepThatIsNotFinite) {
       EXPECT_NEAR(sharded.clip_grad_norm_(kInfinity).item<double>(), 1, 1e-6);
       optimizer.step();
       backward_of(plain, 3 / (5 + 1e-6), 4 / (5 + 1e-6));
+      make_reference_optimizer(kind, plain)->step();
+      expect_same_weights(model, plain);
+    }
+  });
+}
+
+TEST(Clipping, OfSomeParametersLeavesTheOthersAlone) {
+  on_ranks(2, [](const World& world) {
+    for (const OptimizerKind kind : {OptimizerKind::kSgd, OptimizerKind::kAdamW}) {
+      const auto [plain, model, sharded] = make_twins(world, [] { return make_mlp(1, 32); });
+      for (const TestModel* each : {&plain, &model}) {
+        backward_of(*each, 3, 4);
+        (each->parameter("0.bias")[0] * 12).backward();
+      }
+      EXPECT_EQ(sharded.clip_grad_norm_({model.parameter("0.bias")}, 0).item<double>(), 12);
+      EXPECT_EQ(sharded.clip_grad_norm_(kInfinity).item<double>(), 5);
+      make_optimizer(kind, sharded).step();
+      plain.parameter("0.bias").grad().zero_();
       make_reference_optimizer(kind, plain)->step();
       expect_same_weights(model, plain);
     }

@@ -69,7 +69,9 @@ TEST(RawAccess, AWriteThroughAPointerIsNotLostInSilence) {
     {
       const UnshardScope scope = twins.sharded.unshard();
       const at::Tensor weight = twins.model.parameter("1.weight");
-      at::from_blob(weight.data_ptr(), {1}, weight.options().requires_grad(false)).fill_(5);
+      // The element is in rank 0's shard.
+      if (world.rank() == 1)
+        at::from_blob(weight.data_ptr(), {1}, weight.options().requires_grad(false)).fill_(5);
     }
     world.barrier();
   });
@@ -199,6 +201,7 @@ TEST(Writes, ThatCannotWorkAreRefused) {
     const at::Tensor rows = at::zeros({1}, weight.options().dtype(at::kLong).requires_grad(false));
     EXPECT_THAT([&] { weight.mul_(2); }, throws("NoGradGuard"));
     const torch::NoGradGuard no_grad;
+    EXPECT_THAT([&] { weight.t_(); }, throws("shape or strides"));
     EXPECT_THAT([&] { at::embedding_renorm_(weight, rows, 1, 2); }, throws("max_norm"));
     EXPECT_THAT([&] { weight.set_(at::zeros({2}, weight.options())); }, throws("shape [2]"));
     EXPECT_THAT([&] { at::empty({0}, weight.options()).set_(weight); }, throws("clone()"));

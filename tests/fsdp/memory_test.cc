@@ -13,11 +13,12 @@ constexpr std::int64_t kUnitBytes = ((64 * 64) + 64) * 8;
 
 ShardStats train(const World& world, int depth, int steps,
                  std::optional<std::int64_t> budget = {}) {
-  return expect_parity(world,
-                       {.model = [=] { return make_mlp(depth, 64); },
-                        .epochs = {make_epoch({steps, steps})},
-                        .clip = 1,
-                        .configure = [=](ShardOptions& options) { options.gather_budget(budget); }})
+  return expect_parity(
+             world,
+             {.model = [=] { return make_mlp(depth, 64); },
+              .epochs = {make_epoch({steps, steps})},
+              .clip = 1,
+              .configure = [=](ShardOptions& options) { options.gather_budget_bytes(budget); }})
       .sharded.stats();
 }
 

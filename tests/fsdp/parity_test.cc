@@ -51,9 +51,10 @@ TEST(Parity, StockOptimizersWithState) {
 }
 
 TEST(Parity, AnyChoiceOfUnitsAndBudget) {
-  const std::vector<ShardOptions> choices{ShardOptions(), ShardOptions().min_unit_size(1),
-                                          ShardOptions().min_unit_size(1).gather_budget(0),
-                                          ShardOptions().min_unit_size(700).gather_budget(1 << 20)};
+  const std::vector<ShardOptions> choices{
+      ShardOptions(), ShardOptions().min_unit_elements(1),
+      ShardOptions().min_unit_elements(1).gather_budget_bytes(0),
+      ShardOptions().min_unit_elements(700).gather_budget_bytes(1 << 20)};
   for (const ShardOptions& choice : choices) {
     expect_parity_on_ranks({.model = make_gpt,
                             .epochs = {make_epoch({3, 3})},

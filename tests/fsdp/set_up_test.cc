@@ -41,7 +41,7 @@ TEST(Units, AreChosenByTypeSizePredicateOrList) {
     EXPECT_THAT(units_of(world, listed, ShardOptions().units({listed.module->children()[2]})),
                 ElementsAre(0, 0, 0, 0, 1, 1));
     // 108, 8, 148 and 34 elements.
-    EXPECT_THAT(units_of(world, make_convolutional(), ShardOptions().min_unit_size(100)),
+    EXPECT_THAT(units_of(world, make_convolutional(), ShardOptions().min_unit_elements(100)),
                 ElementsAre(0, 1, 1, 2, 2, 1, 1));
   });
 }
@@ -62,8 +62,10 @@ TEST(FullyShard, RefusesWhatCannotWorkAndChangesNothing) {
     EXPECT_THAT(shard(*model.module, ShardOptions().units<nn::GRUImpl>()), throws("matches no"));
     EXPECT_THAT(shard(*model.module, ShardOptions().units({nn::Linear(1, 1).ptr()})),
                 throws("no part of the model"));
-    EXPECT_THAT(shard(*model.module, ShardOptions().gather_budget(-1)), throws("gather_budget"));
-    EXPECT_THAT(shard(*model.module, ShardOptions().min_unit_size(0)), throws("min_unit_size"));
+    EXPECT_THAT(shard(*model.module, ShardOptions().gather_budget_bytes(-1)),
+                throws("gather_budget_bytes"));
+    EXPECT_THAT(shard(*model.module, ShardOptions().min_unit_elements(0)),
+                throws("min_unit_elements"));
     nn::ReLU relu;
     EXPECT_THAT(shard(*relu), throws("no parameters"));
     nn::Sequential renormalising(nn::Embedding(nn::EmbeddingOptions(3, 3).max_norm(1)));
