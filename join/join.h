@@ -19,7 +19,7 @@ class JoinHook {
 
   /// Runs on each joined rank whenever the active ranks call Join::notify_join_context for this
   /// hook's Joinable. Collectives called here match those that the active ranks make next, and this
-  /// rank counts as active in them. Any that the hook leaves out are served all the same.
+  /// rank counts as active in them. Those that follow the hook's last are served as usual.
   virtual void main_hook() {}
 
   /// Runs once on every rank, after all have joined. It may call collectives.
@@ -30,6 +30,11 @@ class JoinHook {
 /// collectives need none of this: they take part in any Join by themselves.
 class Joinable {
  public:
+  Joinable() = default;
+  /// A copy is in no Join.
+  Joinable(const Joinable& /*other*/) noexcept {}
+  // NOLINTNEXTLINE(bugprone-unhandled-self-assignment)
+  Joinable& operator=(const Joinable& /*other*/) noexcept { return *this; }
   virtual ~Joinable() = default;
 
   /// Called once by each Join that lists this object.

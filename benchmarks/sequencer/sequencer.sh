@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Usage: sequencer.sh LAUNCHER PROGRAM
+set -euo pipefail
+
+echo "| Ranks | A round (µs) | Rounds per step | Per step (ms) |"
+echo "|---|---|---|---|"
+for ranks in 2 4 8 16; do
+  timeout 300 "$1" run --nproc="$ranks" -- "$2" | grep -o '|.*'
+done

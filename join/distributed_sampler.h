@@ -1,0 +1,57 @@
+#pragma once
+
+#include <torch/arg.h>
+#include <torch/data/samplers/base.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "lockstep/collectives/world.h"
+
+namespace lockstep {
+
+struct SamplerOptions {
+  TORCH_ARG(bool, shuffle) = true;
+  /// The same on every rank.
+  TORCH_ARG(std::uint64_t, seed) = 0;
+};
+
+/// A point in the order of samples. It means the same for any number of ranks.
+struct SamplerPosition {
+  std::uint64_t epoch = 0;
+  /// The samples of this epoch that all ranks together have used.
+  std::uint64_t samples = 0;
+};
+
+/// A sampler for torch::data::make_data_loader that gives each sample to exactly one rank in each
+/// epoch. It neither pads nor drops, so ranks may get different numbers of batches: use it inside a
+/// Join. Each pass over the loader is the next epoch, in a new order.
+///
+/// Copies share their state, so the one you keep still steers the one that the loader took. No call
+/// communicates.
+class DistributedSampler : public torch::data::samplers::Sampler<> {
+ public:
+  DistributedSampler(std::size_t dataset_size, const World& world,
+                     const SamplerOptions& options = {});
+
+  /// Where all ranks stand once each has trained `batches` batches of the current pass, or has run
+  /// out. A loader's workers read ahead, so only the training loop knows that number.
+  SamplerPosition position_after(std::size_t batches) const;
+  /// Makes the next pass start at `position`.
+  void seek(SamplerPosition position);
+
+  /// These are for the loader. save() stores the position after the batches handed out so far.
+  void reset(std::optional<std::size_t> new_size = std::nullopt) override;
+  std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
+  void save(torch::serialize::OutputArchive& archive) const override;
+  void load(torch::serialize::InputArchive& archive) override;
+
+ private:
+  struct State;
+  std::shared_ptr<State> state_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,124 @@
+// Generated programs: each must equal the unsharded reference, and repeat bit for bit when all
+// delays are different. LOCKSTEP_TEST_RUNS asks for more of them.
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/full.h>
+
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "lockstep/tests/support/ranks.h"
+#include "lockstep/tests/support/scenario.h"
+
+namespace lockstep::testing {
+namespace {
+
+class Dice {
+ public:
+  explicit Dice(std::uint64_t seed) : random_(seed) {}
+  int below(unsigned limit) { return static_cast<int>(random_() % limit); }
+  bool one_in(unsigned odds) { return below(odds) == 0; }
+  std::uint64_t seed() { return random_(); }
+
+ private:
+  std::mt19937_64 random_;
+};
+
+Epoch random_epoch(Dice& dice, int ranks, bool allow_no_items) {
+  Epoch epoch(ranks);
+  for (RankEpoch& windows : epoch) {
+    windows.resize(dice.below(5));
+    for (Window& window : windows) {
+      window.resize(dice.below(4));
+      for (Batch& batch : window) {
+        batch = {dice.seed(), dice.below(4) + (allow_no_items ? 0 : 1),
+                 static_cast<unsigned>(dice.below(path::kEarlyExit))};
+        if (dice.one_in(8)) batch.path |= path::kEarlyExit;
+      }
+    }
+  }
+  return epoch;
+}
+
+// One of the user's collectives, checked against the ranks that must be active at this step.
+void random_collective(const World& world, const Epoch& epoch, std::size_t step, Dice dice) {
+  std::vector<int> active;
+  for (int rank = 0; rank < world.size(); ++rank) {
+    if (step < epoch[rank].size()) active.push_back(rank);
+  }
+  const at::Tensor value = at::full({}, world.rank());
+  switch (dice.below(8)) {
+    case 0:
+      world.all_reduce(value, ReduceOp::kMax);
+      EXPECT_EQ(value.item<int>(), active.back());
+      break;
+    case 1:
+      world.broadcast(value, kFirstActiveRank);
+      EXPECT_EQ(value.item<int>(), active.front());
+      break;
+    case 2:
+      EXPECT_EQ(at::cat(world.all_gather(value)).numel(), active.size());
+      break;
+    case 3:
+      world.barrier();
+      break;
+    default:
+      break;
+  }
+}
+
+Scenario random_scenario(std::uint64_t seed, int ranks) {
+  Dice dice(seed);
+  Scenario scenario{.model = [frozen = dice.one_in(3)] { return make_branching(frozen); },
+                    .epochs = {},
+                    .optimizer = static_cast<OptimizerKind>(dice.below(3)),
+                    .divisor = static_cast<Divisor>(dice.below(3)),
+                    .sync_last_only = dice.one_in(2)};
+  for (int epochs = 1 + dice.below(2); epochs > 0; --epochs) {
+    scenario.epochs.push_back(random_epoch(dice, ranks, scenario.divisor == Divisor::kWeight));
+  }
+  scenario.epochs[0][dice.below(ranks)].push_back({{dice.seed()}});  // So that something trains.
+  if (dice.one_in(2)) scenario.clip = 0.5;
+  if (dice.one_in(2)) scenario.schedule = cosine_schedule(2, 8, 0.1);
+  scenario.configure = [budget = dice.below(4) * 1000](ShardOptions& options) {
+    if (budget > 0) options.gather_budget_bytes(budget);
+  };
+  scenario.in_each_step = [seed, epochs = scenario.epochs](const World& world, std::size_t epoch,
+                                                           std::size_t step) {
+    // Ranks drift apart differently in every run, which must change nothing.
+    std::this_thread::sleep_for(std::chrono::microseconds(std::random_device()() % 300));
+    random_collective(world, epochs[epoch], step, Dice(seed + (100 * epoch) + step));
+  };
+  return scenario;
+}
+
+class RandomPrograms : public ::testing::TestWithParam<int> {};
+INSTANTIATE_TEST_SUITE_P(Ranks, RandomPrograms, ::testing::Values(2, 3, 4, 6));
+
+TEST_P(RandomPrograms, EqualTheReferenceAndRepeatExactly) {
+  const char* runs = std::getenv("LOCKSTEP_TEST_RUNS");
+  const int programs = (runs == nullptr ? 40 : std::stoi(runs)) / 4;
+  const Launch options{GetParam(), std::chrono::seconds(60 + (5 * programs))};
+  expect_success(launch(options, [&](int /*rank*/) {
+    const auto run_all = [&](const WorldSetup& setup) {
+      const World world = init_for_test(setup);
+      std::vector<at::Tensor> results;
+      for (int program = 0; program < programs; ++program) {
+        SCOPED_TRACE(c10::str("program ", program));
+        const Trained trained =
+            expect_parity(world, random_scenario((program * 10) + world.size(), world.size()));
+        std::vector<at::Tensor> weights;
+        for (const at::Tensor& p : trained.model.parameters())
+          weights.push_back(p.detach().flatten());
+        results.push_back(at::cat(weights));
+      }
+      return at::cat(results);
+    };
+    const at::Tensor first = run_all({.delay_seed = 1});
+    EXPECT_TRUE(is_close(run_all({.delay_seed = 2}), first));
+  }));
+}
+
+}  // namespace
+}  // namespace lockstep::testing
