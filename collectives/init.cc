@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <algorithm>
 #include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
@@ -37,22 +38,32 @@ DeviceChoice agree_on_device(Runtime& runtime, const InitOptions& options) {
   return choice;
 }
 
-std::unique_ptr<Transport> make_transport(const Rendezvous& met, const DeviceChoice& choice,
-                                          Monitor& monitor) {
-  const int rank = met.placement.rank;
-  const int size = met.placement.size;
-  std::vector<int> everyone(size);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  if (size == 1) return make_pairwise_transport(nullptr, everyone, rank);
+using TransportFactory = decltype(Runtime::Backend::make_transport);
 
-  const auto store = c10::make_intrusive<c10d::PrefixStore>("transport", met.store);
+TransportFactory transport_factory(const Rendezvous& met, const DeviceChoice& choice,
+                                   Monitor& monitor) {
   const auto timeout = monitor.timeout() + kTransportPatience;
-  if (choice.transport == TransportKind::kNccl) {
-    return make_nccl_transport(store, rank, size, choice.device, timeout, monitor);
+  const auto within = [store = met.store](const std::string& prefix) {
+    return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+  };
+  // Gloo connects every pair of ranks once, and all groups share those connections.
+  std::shared_ptr<Messenger> messenger;
+  if (choice.transport == TransportKind::kGloo && met.placement.size > 1) {
+    messenger = make_gloo_messenger(within("gloo"), met.placement.rank, met.placement.size,
+                                    met.address, timeout);
   }
-  std::unique_ptr<Transport> gloo = make_pairwise_transport(
-      make_gloo_messenger(store, rank, size, met.address, timeout), everyone, rank);
-  return choice.device.is_cpu() ? std::move(gloo) : make_staged_transport(std::move(gloo));
+  return [=, device = choice.device, &monitor](const std::vector<int>& ranks) {
+    const auto place = static_cast<int>(std::ranges::find(ranks, monitor.rank()) - ranks.begin());
+    if (ranks.size() == 1) return make_pairwise_transport(nullptr, ranks, place);
+    if (!messenger) {
+      // A group's ranks are evenly spaced, so these name it.
+      return make_nccl_transport(
+          within(absl::StrCat("nccl/", ranks[0], "/", ranks[1], "/", ranks.size())), place,
+          static_cast<int>(ranks.size()), device, timeout, monitor);
+    }
+    std::unique_ptr<Transport> gloo = make_pairwise_transport(messenger, ranks, place);
+    return device.is_cpu() ? std::move(gloo) : make_staged_transport(std::move(gloo));
+  };
 }
 
 Runtime::Backend make_backend(const Rendezvous& met, const DeviceChoice& choice, Monitor& monitor) {
@@ -60,17 +71,22 @@ Runtime::Backend make_backend(const Rendezvous& met, const DeviceChoice& choice,
   backend.device = choice.device;
   backend.store = std::make_shared<c10::intrusive_ptr<c10d::Store>>(met.store);
   if (choice.device.is_cuda()) c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(choice.device);
-  backend.transport = make_transport(met, choice, monitor);
+  backend.make_transport = transport_factory(met, choice, monitor);
+  std::vector<int> everyone(met.placement.size);
+  std::iota(everyone.begin(), everyone.end(), 0);
+  backend.transport = backend.make_transport(everyone);
   backend.streams = choice.device.is_cpu() ? make_host_streams(monitor)
                                            : make_device_streams(choice.device, monitor);
   return backend;
 }
 
-}  // namespace
-
-World init(const InitOptions& options, const std::function<void(Runtime::Backend&)>& adapt) {
+std::chrono::milliseconds timeout_of(const InitOptions& options) {
   if (options.timeout().count() <= 0) throw Error("InitOptions::timeout must be positive");
-  Rendezvous met = rendezvous(placement_from_environment(), options.timeout());
+  return options.timeout();
+}
+
+World make_world(Rendezvous met, const InitOptions& options,
+                 const std::function<void(Runtime::Backend&)>& adapt) {
   auto runtime = std::make_shared<Runtime>(met.placement, std::move(met.trees), options.timeout());
   try {
     Runtime::Backend backend =
@@ -84,8 +100,20 @@ World init(const InitOptions& options, const std::function<void(Runtime::Backend
   return WorldAccess::make(std::move(runtime));
 }
 
+}  // namespace
+
+World init(const InitOptions& options, const std::function<void(Runtime::Backend&)>& adapt) {
+  return make_world(rendezvous(placement_from_environment(), timeout_of(options)), options, adapt);
+}
+
 }  // namespace internal
 
 World init(const InitOptions& options) { return internal::init(options, nullptr); }
+
+World init(int rank, int size, const c10::intrusive_ptr<c10d::Store>& store,
+           const InitOptions& options) {
+  return internal::make_world(
+      internal::rendezvous(rank, size, store, internal::timeout_of(options)), options, nullptr);
+}
 
 }  // namespace lockstep

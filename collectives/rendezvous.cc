@@ -194,31 +194,32 @@ std::vector<std::string> roll_call(c10d::Store& store, const Placement& placemen
   throw Error(problem);
 }
 
-}  // namespace
+std::string own_address(const Placement& placement, bool one_host) {
+  if (one_host || is_single_host(placement)) return loopback_for(placement.master_address);
+  return placement.master_address.empty() ? resolve(host_name())
+                                          : address_towards(placement.master_address);
+}
 
-Rendezvous rendezvous(const Placement& placement, milliseconds timeout) {
-  if (placement.rank < 0 || placement.rank >= placement.size) fail_outside_world(placement);
-  Rendezvous result{placement};
+Rendezvous meet_in(const StorePtr& store, const Placement& placement, milliseconds timeout) {
+  Rendezvous result{placement, store};
   std::vector<std::string> hosts{""};
-  if (placement.size > 1) {
-    result.store = open_store(placement, timeout);
-    c10d::Store& store = *result.store;
-    result.address = is_single_host(placement) ? loopback_for(placement.master_address)
-                                               : address_towards(placement.master_address);
-    try {
+  try {
+    if (placement.size > 1) {
       hosts = run_within(timeout + (2 * kCourtesyTime), "rank 0 stopped answering during start-up",
-                         [store = result.store, placement, timeout] {
-                           return roll_call(*store, placement, timeout);
-                         });
+                         [=] { return roll_call(*store, placement, timeout); });
+      // Containers on different hosts may share a name, so it decides only where nothing else can.
+      const bool one_host = placement.master_address.empty() &&
+                            std::ranges::count(hosts, hosts.front()) == placement.size;
+      result.address = own_address(placement, one_host);
       const Directory directory{
-          [&](const std::string& entry) { set(store, key("tree", placement.rank), entry); },
-          [&](int rank) { return get(store, key("tree", rank)); }};
+          [&](const std::string& entry) { set(*store, key("tree", placement.rank), entry); },
+          [&](int rank) { return get(*store, key("tree", rank)); }};
       result.trees = connect_trees(placement.rank, placement.size, result.address, directory,
                                    Clock::now() + timeout);
-    } catch (const c10::DistError& error) {
-      throw Error(absl::StrCat("lost touch with the store of rank 0 during start-up: ",
-                               error.what_without_backtrace()));
     }
+  } catch (const c10::DistError& error) {
+    throw Error(absl::StrCat("lost touch with the store during start-up: ",
+                             error.what_without_backtrace()));
   }
   const auto self = hosts.begin() + placement.rank;
   if (placement.local_rank < 0) {
@@ -228,6 +229,25 @@ Rendezvous rendezvous(const Placement& placement, milliseconds timeout) {
     result.placement.local_size = static_cast<int>(std::ranges::count(hosts, *self));
   }
   return result;
+}
+
+}  // namespace
+
+Rendezvous rendezvous(const Placement& placement, milliseconds timeout) {
+  if (placement.rank < 0 || placement.rank >= placement.size) fail_outside_world(placement);
+  return meet_in(placement.size > 1 ? open_store(placement, timeout) : nullptr, placement, timeout);
+}
+
+Rendezvous rendezvous(int rank, int size, const StorePtr& store, milliseconds timeout) {
+  if (rank < 0 || rank >= size) {
+    throw Error(absl::StrCat("rank ", rank, " is outside a world of size ", size));
+  }
+  if (!store) throw Error("init() was given no store");
+  // The store may hold the keys of an earlier world.
+  const std::int64_t generation = store->add(key("lockstep/worlds", rank), 1);
+  return meet_in(
+      c10::make_intrusive<c10d::PrefixStore>(absl::StrCat("lockstep/", generation), store),
+      {.rank = rank, .size = size}, timeout);
 }
 
 }  // namespace lockstep::internal

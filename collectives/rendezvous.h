@@ -21,5 +21,8 @@ struct Rendezvous {
 
 // Collective. Throws, on every rank that arrived, if one is missing or does not fit the world.
 Rendezvous rendezvous(const Placement& placement, std::chrono::milliseconds timeout);
+// The same, in the host program's store.
+Rendezvous rendezvous(int rank, int size, const c10::intrusive_ptr<c10d::Store>& store,
+                      std::chrono::milliseconds timeout);
 
 }  // namespace lockstep::internal

@@ -41,7 +41,19 @@ void Runtime::attach(Backend backend) {
 }
 
 void Runtime::abort_transport() {
-  if (!aborted_.exchange(true)) backend_.transport->abort();
+  const std::scoped_lock lock(transports_mutex_);
+  if (std::exchange(aborted_, true)) return;
+  backend_.transport->abort();
+  for (const auto& [ranks, group] : groups_) group->abort();
+}
+
+Transport& Runtime::group(const std::vector<int>& ranks) {
+  if (std::ssize(ranks) == size()) return transport();
+  if (const auto found = groups_.find(ranks); found != groups_.end()) return *found->second;
+  std::unique_ptr<Transport> made = backend_.make_transport(ranks);
+  const std::scoped_lock lock(transports_mutex_);
+  if (aborted_) made->abort();
+  return *groups_.emplace(ranks, std::move(made)).first->second;
 }
 
 void Runtime::check() const {
@@ -80,7 +92,9 @@ void Runtime::leave_together() {
   monitor_.stop_waking();
   sequencer_.remove_all();
   backend_.streams.reset();
+  groups_.clear();
   backend_.transport.reset();
+  backend_.make_transport = nullptr;
   // Rank 0's store outlives every transport, and is gone before any rank can call init() again.
   channel_.barrier("the end of the program");
   backend_.store.reset();

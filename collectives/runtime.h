@@ -5,10 +5,13 @@
 #include <c10/core/InferenceMode.h>
 
 #include <atomic>
+#include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <thread>
+#include <vector>
 
 #include "lockstep/collectives/control/channel.h"
 #include "lockstep/collectives/control/monitor.h"
@@ -28,6 +31,8 @@ class Runtime {
     c10::Device device = c10::kCPU;
     std::unique_ptr<Streams> streams;
     std::unique_ptr<Transport> transport;
+    // Collective over `ranks`, which are ascending and include this one.
+    std::function<std::unique_ptr<Transport>(const std::vector<int>& ranks)> make_transport;
     std::shared_ptr<void> store;  // Rank 0 serves it for as long as a transport may need it.
   };
 
@@ -71,6 +76,10 @@ class Runtime {
   Streams& streams() const { return *backend_.streams; }
   Transport& transport() const { return *backend_.transport; }
 
+  // A transport among some ranks, this one included. The first call for them is collective over
+  // them.
+  Transport& group(const std::vector<int>& ranks);
+
   // Set during ShardedModel::backward, since one loss may reach several models.
   struct WeightedBackward {
     ParticipantId caller;
@@ -99,7 +108,9 @@ class Runtime {
   UncaughtExceptionRelay relay_{monitor_};
   Channel channel_;
   Backend backend_;
-  std::atomic<bool> aborted_ = false;
+  std::mutex transports_mutex_;  // The monitor's thread aborts them.
+  std::map<std::vector<int>, std::unique_ptr<Transport>> groups_;
+  bool aborted_ = false;
   Sequencer sequencer_{channel_, monitor_};
   std::optional<WeightedBackward> weighted_backward_;
 };

@@ -11,6 +11,10 @@
 #include "lockstep/collectives/init_options.h"
 #include "lockstep/collectives/reduce_op.h"
 
+namespace c10d {
+class Store;
+}  // namespace c10d
+
 namespace lockstep {
 
 namespace internal {
@@ -113,5 +117,10 @@ class World {
 /// Collective. Connects to the other ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT
 /// describe. Without RANK and WORLD_SIZE, returns a world of one that opens no socket.
 World init(const InitOptions& options = {});
+
+/// Collective. The same, for a program that has its own ranks and store. It reads no launcher's
+/// variables, and its keys in the store start with "lockstep".
+World init(int rank, int size, const c10::intrusive_ptr<c10d::Store>& store,
+           const InitOptions& options = {});
 
 }  // namespace lockstep

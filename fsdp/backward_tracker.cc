@@ -57,14 +57,16 @@ void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
   receive_part(parameter, gradient);
   const int flat = context_.layout.parameters[parameter].flat;
   if (!is_last_for_flat(current_graph_task().value_or(-1), flat)) return;
-  // The root is done with, and its buffer, often the largest of all, can take its gradients.
-  if (context_.layout.units[kRootUnit].flats == std::vector{flat}) pager_.evict(kRootUnit);
+  pager_.finish_flat(flat);
   pass_on(flat);
 }
 
 void BackwardTracker::pass_on(int flat) {
   reducer_.stage(flat);
-  if (requires_sync_ && reducer_.has_unreduced(flat)) reducer_.request_reduce(flat);
+  if (requires_sync_ && context_.settings.strategy != Strategy::kZero1 &&
+      reducer_.has_unreduced(flat)) {
+    reducer_.request_reduce(flat, reach_);
+  }
 }
 
 void BackwardTracker::count_this_backward() {
@@ -89,7 +91,7 @@ bool BackwardTracker::is_last_for_flat(int task, int flat) {
 
 void BackwardTracker::finish(int task) {
   token_.reset();
-  pager_.end_pass();
+  pager_.finish_backward();
   // Whatever earlier backwards held back, for flats that this one did not reach.
   for (int flat = context_.layout.flat_count() - 1; flat >= 0; --flat) pass_on(flat);
   context_.runtime.sequencer().count_backward(task);

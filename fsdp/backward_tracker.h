@@ -31,6 +31,7 @@ class BackwardTracker {
   void receive_part(int parameter, const at::Tensor& gradient);
 
   void set_requires_sync(bool sync) { requires_sync_ = sync; }
+  void set_reach(Reducer::Reach reach) { reach_ = reach; }
 
  private:
   void receive(int parameter, const at::Tensor& gradient);
@@ -46,6 +47,7 @@ class BackwardTracker {
   std::weak_ptr<void> alive_;
   std::vector<std::unique_ptr<GradientTap>> taps_;  // By parameter; null for integers.
   bool requires_sync_ = true;
+  Reducer::Reach reach_ = Reducer::Reach::kEveryRank;
 
   // Of the backward in progress. The token expires with its task, even if that throws.
   std::weak_ptr<void> token_;

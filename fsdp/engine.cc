@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
-#include <limits>
 #include <numeric>
 #include <utility>
 
@@ -15,9 +14,6 @@
 
 namespace lockstep::internal {
 namespace {
-
-// As in torch::nn::utils::clip_grad_norm_.
-constexpr double kClipEpsilon = 1e-6;
 
 // This rank's use of an engine.
 struct Use {
@@ -43,9 +39,10 @@ void require_same_model(Runtime& runtime, const std::vector<std::string>& mine) 
   const auto [theirs, ours] = std::ranges::mismatch(first, mine);
   std::string difference;
   if (theirs != first.end() || ours != mine.end()) {
-    difference = absl::StrCat("ranks built different models: rank 0 has ",
-                              theirs == first.end() ? "nothing more" : *theirs, " where rank ",
-                              runtime.rank(), " has ", ours == mine.end() ? "nothing more" : *ours);
+    difference =
+        absl::StrCat("ranks built different models, or chose different options: rank 0 has ",
+                     theirs == first.end() ? "nothing more" : *theirs, " where rank ",
+                     runtime.rank(), " has ", ours == mine.end() ? "nothing more" : *ours);
   }
   difference = channel.any(difference, "fully_shard");
   if (!difference.empty()) runtime.monitor().raise(difference);
@@ -62,12 +59,15 @@ std::vector<int> all_indices(int count) {
 std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
                                        const ShardOptions& options, CallSite site) {
   Runtime& runtime = WorldAccess::runtime(world);
+  const Settings settings(options, plan, world);
+  std::vector<std::string> description = internal::describe(plan);
+  for (std::string& line : settings.describe(plan)) description.push_back(std::move(line));
   const auto use = std::make_shared<Use>(world);
   const Runtime::Lock lock = runtime.enter();
   std::shared_ptr<Engine> result;
   runtime.sequencer().meet_to_create("fully_shard()", site, [&] {
-    require_same_model(runtime, internal::describe(plan));
-    use->engine = std::make_shared<Engine>(runtime, plan, options);
+    require_same_model(runtime, description);
+    use->engine = std::make_shared<Engine>(runtime, plan, settings);
     use->engine->context_.id = runtime.sequencer().add(use->engine);
     result = std::shared_ptr<Engine>(use, use->engine.get());
     result->take_over(result);
@@ -76,12 +76,14 @@ std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
   return result;
 }
 
-Engine::Engine(Runtime& runtime, const UnitPlan& plan, const ShardOptions& options)
-    : context_(runtime, plan),
+Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
+    : context_(runtime, plan, settings),
       buffers_(plan.buffers),
-      pager_(context_, options.gather_budget_bytes()),
+      ignored_(plan.ignored),
+      pager_(context_),
       reducer_(context_),
       ledger_(context_.layout.parameter_count()),
+      gradients_(context_, reducer_, ledger_),
       tracker_(context_, pager_, reducer_, ledger_) {}
 
 Engine::~Engine() {
@@ -98,7 +100,7 @@ Engine::~Engine() {
 void Engine::take_over(const std::weak_ptr<Engine>& self) {
   placeholders_ = std::make_unique<Placeholders>(layout(), self, runtime().device());
   take_over_parameters(context_, self);
-  pager_.end_update();
+  pager_.gatherer().end_update();
   broadcast_buffers(runtime(), buffers_, 0);
   tracker_.tap_parameters(self);
   placeholders_->take_cleared();
@@ -110,41 +112,57 @@ ShardStats Engine::stats() const {
     stats.parameter_bytes += static_cast<std::int64_t>(flat.shard.nbytes());
   }
   stats.gradient_bytes = reducer_.sum_bytes();
+  stats.resharded_bytes = pager_.gatherer().resharded_bytes();
   stats.gathered_bytes = pager_.resident_bytes();
   stats.unreduced_bytes = reducer_.unreduced_bytes();
   stats.buffer_bytes = context_.pool.allocated_bytes();
   return stats;
 }
 
+at::Tensor Engine::fetch(int parameter) {
+  const Parameter& wanted = layout().parameters[parameter];
+  if (context_.shard_group.size() == 1) return assemble_master(wanted.flat, wanted.range);
+  at::Tensor values;
+  runtime().sequencer().request(
+      context_.request(Action::kFetch, parameter, layout().flat_of(parameter).unit,
+                       Direction::kForward),
+      [&] { values = assemble_master(wanted.flat, wanted.range); });
+  return values;
+}
+
 void Engine::zero_grad(const std::vector<int>& parameters, CallSite site) {
-  runtime().sequencer().meet(meeting(Call::kZeroGrad, encode(abbreviate(parameters)),
-                                     absl::StrCat("zero_grad(", describe(parameters), ")")),
-                             site, [&](const RankSet& /*active*/) { clear(parameters); });
+  hold(meeting(Call::kZeroGrad, encode(abbreviate(parameters)),
+               absl::StrCat("zero_grad(", describe(parameters), ")")),
+       site);
 }
 
 void Engine::sync_gradients(CallSite site) {
-  runtime().sequencer().meet(meeting(Call::kSync, "", "sync_gradients()"), site,
-                             [&](const RankSet& /*active*/) { settle(); });
+  hold(meeting(Call::kSync, "", "sync_gradients()"), site);
 }
 
 at::Tensor Engine::clip_grad_norm(const std::vector<int>& parameters, double max_norm,
                                   CallSite site) {
-  at::Tensor norm;
-  runtime().sequencer().meet(
-      meeting(Call::kClip, encode(abbreviate(parameters), max_norm),
-              absl::StrCat("clip_grad_norm_(", describe(parameters), ", ", max_norm, ")")),
-      site, [&](const RankSet& /*active*/) { norm = clip(parameters, max_norm); });
-  return norm;
+  return hold(meeting(Call::kClip, encode(abbreviate(parameters), max_norm),
+                      absl::StrCat("clip_grad_norm_(", describe(parameters), ", ", max_norm, ")")),
+              site);
+}
+
+at::Tensor Engine::full_gradient(int parameter, CallSite site) {
+  return hold(meeting(Call::kGradient, encode(parameter),
+                      absl::StrCat("full_gradient('", layout().parameters[parameter].name, "')")),
+              site);
+}
+
+void Engine::set_divide_factor(std::optional<double> factor, CallSite site) {
+  hold(meeting(
+           Call::kDivide, factor ? encode(*factor) : "",
+           absl::StrCat("set_gradient_divide_factor(", factor ? absl::StrCat(*factor) : "", ")")),
+       site);
 }
 
 at::Tensor Engine::read(int flat, const Range& range) {
-  at::Tensor values;
-  runtime().sequencer().meet(meeting(Call::kRead, encode(flat, range), describe(flat, range)),
-                             CallSite::unknown(), [&](const RankSet& /*active*/) {
-                               const Flat& source = layout().flats[flat];
-                               values = assemble(context_, source, source.shard, range);
-                             });
-  return values;
+  return hold(meeting(Call::kRead, encode(flat, range), describe(flat, range)),
+              CallSite::unknown());
 }
 
 void Engine::write(int flat, const Range& range, const at::Tensor& values) {
@@ -155,9 +173,9 @@ void Engine::write(int flat, const Range& range, const at::Tensor& values) {
 
 bool Engine::step(const std::vector<int>& parameters, Update update) {
   pager_.check_unpinned();
-  const std::vector<Ledger::Share> shares = settle();
+  const std::vector<Ledger::Share> shares = gradients_.settle();
   const bool skipped = std::ranges::all_of(parameters, [&](int i) { return shares[i].weightless; });
-  const std::vector<Gradient> ready = gradients(parameters, shares);
+  const std::vector<Gradient> ready = gradients_.of(parameters, shares);
   Uses uses;
   for (const Gradient& gradient : ready) {
     uses.writes.insert(uses.writes.end(),
@@ -165,11 +183,11 @@ bool Engine::step(const std::vector<int>& parameters, Update update) {
     // A graph from before the step must refuse to run backward, as it does in plain libtorch.
     layout().parameters[gradient.parameter].tensor.unsafeGetTensorImpl()->bump_version();
   }
-  pager_.end_pass();
-  pager_.begin_update();
+  pager_.evict_all();
+  pager_.gatherer().begin_update();
   context_.streams.run(Stream::kCompute, "step", uses, [&] { update(ready); });
-  pager_.end_update();
-  clear(parameters);
+  pager_.gatherer().end_update();
+  gradients_.clear(parameters);
   // Backwards that did not reach another optimizer's parameters must not dilute a later one that
   // does.
   std::vector<int> unreached = all_indices(layout().parameter_count());
@@ -180,39 +198,40 @@ bool Engine::step(const std::vector<int>& parameters, Update update) {
 }
 
 void Engine::attend(const Meeting& meeting, const RankSet& active) {
-  WireReader arguments(meeting.arguments);
-  const auto call = static_cast<Call>(meeting.kind);
-  if (call == Call::kZeroGrad) {
-    clear(expand(arguments.next<std::vector<int>>()));
-  } else if (call == Call::kSync) {
-    settle();
-  } else if (call == Call::kClip) {
-    const std::vector<int> parameters = expand(arguments.next<std::vector<int>>());
-    clip(parameters, arguments.next<double>());
-  } else {
-    const int index = arguments.next<int>();
-    const auto range = arguments.next<Range>();
-    const Flat& flat = layout().flats.at(index);
-    if (call == Call::kRead) {
-      assemble(context_, flat, flat.shard, range);
-    } else {
-      store(index, range, at::empty({range.size()}, flat.shard.options()), active);
-    }
+  if (static_cast<Call>(meeting.kind) != Call::kWrite) {
+    perform(meeting);
+    return;
   }
+  int flat = 0;
+  Range range;
+  WireReader(meeting.arguments).read(flat, range);
+  store(flat, range, at::empty({range.size()}, layout().flats.at(flat).shard.options()), active);
 }
 
 void Engine::serve(const Request& request) {
   const int subject = static_cast<int>(request.subject);
-  if (request.action == Action::kGather) {
-    pager_.serve(subject);
-  } else {
-    reducer_.serve(subject);
+  switch (request.action) {
+    case Action::kGather:
+      pager_.serve(subject);
+      break;
+    case Action::kReduce:
+      reducer_.serve(subject, Reducer::Reach::kEveryRank);
+      break;
+    case Action::kReduceWithinReplica:
+      reducer_.serve(subject, Reducer::Reach::kThisReplica);
+      break;
+    case Action::kFetch:
+      assemble_master(layout().parameters.at(subject).flat, layout().parameters[subject].range);
+      break;
   }
 }
 
 std::string Engine::describe(const Request& request) const {
   if (request.action == Action::kGather) {
     return "a gather of " + layout().units.at(request.subject).name;
+  }
+  if (request.action == Action::kFetch) {
+    return absl::StrCat("a copy of '", layout().parameters.at(request.subject).name, "'");
   }
   return "a reduce of " + layout().units[layout().flats.at(request.subject).unit].name;
 }
@@ -232,13 +251,9 @@ Meeting Engine::meeting(Call call, std::string arguments, const std::string& des
 }
 
 std::string Engine::describe(int flat, const Range& range) const {
-  for (const int index : layout().flats[flat].parameters) {
-    const Parameter& parameter = layout().parameters[index];
-    if (range.begin >= parameter.range.end) continue;
-    return absl::StrCat("a write to '", parameter.name, "'[", range.begin - parameter.range.begin,
-                        ":", range.end - parameter.range.begin, "]");
-  }
-  return "a write to a parameter";
+  const Parameter& parameter = layout().parameters[layout().parameter_at(flat, range.begin)];
+  return absl::StrCat("a write to '", parameter.name, "'[", range.begin - parameter.range.begin,
+                      ":", range.end - parameter.range.begin, "]");
 }
 
 std::vector<int> Engine::abbreviate(const std::vector<int>& parameters) const {
@@ -255,61 +270,55 @@ std::string Engine::describe(const std::vector<int>& parameters) const {
                       parameters.size() - 1, " more");
 }
 
-void Engine::clear(const std::vector<int>& parameters) {
-  reducer_.clear(parameters);
-  ledger_.clear(parameters);
+at::Tensor Engine::hold(const Meeting& meeting, CallSite site) {
+  at::Tensor result;
+  runtime().sequencer().meet(meeting, site,
+                             [&](const RankSet& /*active*/) { result = perform(meeting); });
+  return result;
 }
 
-// Reduces what any rank has held back, and works out what to divide by.
-std::vector<Ledger::Share> Engine::settle() {
-  std::vector<double> counts = ledger_.counts();
-  const std::size_t ledger_size = counts.size();
-  for (int flat = 0; flat < layout().flat_count(); ++flat) {
-    counts.push_back(reducer_.has_unreduced(flat) ? 1 : 0);
-  }
-  counts = runtime().channel().sum(counts, "the end of a gradient's accumulation");
-  for (int flat = layout().flat_count() - 1; flat >= 0; --flat) {
-    if (counts[ledger_size + flat] > 0) reducer_.reduce(flat);
-  }
-  reducer_.await();
-
-  std::optional<double> divisor;
-  const std::optional<JoinRules>& join = runtime().sequencer().join();
-  if (join && join->divide_by_initial_world_size) divisor = runtime().size();
-  return Ledger::settle(std::span(counts).first(ledger_size), divisor);
-}
-
-std::vector<Gradient> Engine::gradients(const std::vector<int>& parameters,
-                                        const std::vector<Ledger::Share>& shares) const {
-  std::vector<Gradient> found;
-  for (const int parameter : parameters) {
-    if (const std::optional<double> scale = shares[parameter].scale) {
-      found.push_back(
-          {parameter, reducer_.sum_of(parameter), *scale, reducer_.factor_of(parameter)});
+at::Tensor Engine::perform(const Meeting& meeting) {
+  WireReader arguments(meeting.arguments);
+  switch (static_cast<Call>(meeting.kind)) {
+    case Call::kZeroGrad:
+      gradients_.clear(expand(arguments.next<std::vector<int>>()));
+      break;
+    case Call::kSync:
+      gradients_.settle();
+      break;
+    case Call::kClip: {
+      const std::vector<int> parameters = expand(arguments.next<std::vector<int>>());
+      return gradients_.clip(parameters, arguments.next<double>());
     }
+    case Call::kGradient:
+      return gradients_.whole(arguments.next<int>());
+    case Call::kDivide:
+      gradients_.set_divide_factor(
+          meeting.arguments.empty() ? std::nullopt : std::optional(arguments.next<double>()));
+      break;
+    case Call::kRead: {
+      const int flat = arguments.next<int>();
+      return assemble_master(flat, arguments.next<Range>());
+    }
+    case Call::kWrite:  // It needs the active ranks' values too.
+      break;
   }
-  return found;
+  return {};
 }
 
-at::Tensor Engine::clip(const std::vector<int>& parameters, double max_norm) {
-  const std::vector<Gradient> found = gradients(parameters, settle());
-  at::Tensor norm = gradient_norm(context_, found);
-  // The factor stays on the device. One that is not finite makes the optimizer skip the step.
-  const at::Tensor factor = norm.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1);
-  std::vector<int> clipped;
-  for (const Gradient& gradient : found) clipped.push_back(gradient.parameter);
-  reducer_.scale(clipped, factor.where(norm.isfinite(), std::numeric_limits<double>::quiet_NaN()));
-  return norm;
+at::Tensor Engine::assemble_master(int flat, const Range& range) {
+  const Flat& source = layout().flats.at(flat);
+  return assemble(context_, source, source.shard, range);
 }
 
 void Engine::store(int index, const Range& range, const at::Tensor& values, const RankSet& active) {
   broadcast(runtime(), values, active.list().front());
   const Flat& flat = layout().flats[index];
-  pager_.begin_update();
+  pager_.gatherer().begin_update();
   context_.streams.run(Stream::kCompute, "write", {.reads = {values}, .writes = {flat.shard}}, [&] {
     range.view(flat.shard, flat.owned).copy_(flat.owned.view(values, range));
   });
-  pager_.end_update();
+  pager_.gatherer().end_update();
   pager_.patch(index, range, values);
 }
 

@@ -10,7 +10,7 @@
 #include "absl/functional/function_ref.h"
 #include "lockstep/collectives/world.h"
 #include "lockstep/fsdp/backward_tracker.h"
-#include "lockstep/fsdp/gradient.h"
+#include "lockstep/fsdp/gradients.h"
 #include "lockstep/fsdp/ledger.h"
 #include "lockstep/fsdp/model_context.h"
 #include "lockstep/fsdp/pager.h"
@@ -32,7 +32,7 @@ class Engine final : public Participant {
   static std::shared_ptr<Engine> create(const World& world, const UnitPlan& plan,
                                         const ShardOptions& options, CallSite site);
 
-  Engine(Runtime& runtime, const UnitPlan& plan, const ShardOptions& options);
+  Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine() override;
@@ -44,12 +44,20 @@ class Engine final : public Participant {
   Ledger& ledger() { return ledger_; }
   BackwardTracker& tracker() { return tracker_; }
   Placeholders& placeholders() { return *placeholders_; }
+  Gradients& gradients() { return gradients_; }
+  const std::vector<NamedTensor>& buffers() const { return buffers_; }
+  const std::vector<NamedTensor>& ignored() const { return ignored_; }
   ShardStats stats() const;
+
+  // A parameter's master values, in one dimension. Other ranks serve this, as they do a gather.
+  at::Tensor fetch(int parameter);
 
   // Meetings.
   void zero_grad(const std::vector<int>& parameters, CallSite site);
   void sync_gradients(CallSite site);
   at::Tensor clip_grad_norm(const std::vector<int>& parameters, double max_norm, CallSite site);
+  at::Tensor full_gradient(int parameter, CallSite site);
+  void set_divide_factor(std::optional<double> factor, CallSite site);
   // A range of a flat, whole and in master precision.
   at::Tensor read(int flat, const Range& range);
   // Replaces it with the first active rank's `values`.
@@ -68,7 +76,7 @@ class Engine final : public Participant {
   void end_join(int last_joiner) override;
 
  private:
-  enum class Call : std::uint32_t { kZeroGrad, kSync, kClip, kRead, kWrite };
+  enum class Call : std::uint32_t { kZeroGrad, kSync, kClip, kGradient, kDivide, kRead, kWrite };
 
   void take_over(const std::weak_ptr<Engine>& self);
   Meeting meeting(Call call, std::string arguments, const std::string& description) const;
@@ -79,18 +87,19 @@ class Engine final : public Participant {
   std::vector<int> expand(std::vector<int> parameters) const;
   std::string describe(const std::vector<int>& parameters) const;
 
-  void clear(const std::vector<int>& parameters);
-  std::vector<Ledger::Share> settle();
-  std::vector<Gradient> gradients(const std::vector<int>& parameters,
-                                  const std::vector<Ledger::Share>& shares) const;
-  at::Tensor clip(const std::vector<int>& parameters, double max_norm);
+  // Holds a meeting whose work needs nothing but its arguments, and returns that work's result.
+  at::Tensor hold(const Meeting& meeting, CallSite site);
+  at::Tensor perform(const Meeting& meeting);
+  at::Tensor assemble_master(int flat, const Range& range);
   void store(int index, const Range& range, const at::Tensor& values, const RankSet& active);
 
   ModelContext context_;
   std::vector<NamedTensor> buffers_;
+  std::vector<NamedTensor> ignored_;
   Pager pager_;
   Reducer reducer_;
   Ledger ledger_;
+  Gradients gradients_;
   BackwardTracker tracker_;
   std::unique_ptr<Placeholders> placeholders_;
 };

@@ -10,11 +10,13 @@
 #include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
+#include "lockstep/fsdp/casts.h"
 #include "lockstep/fsdp/embedding_shortcut.h"
 #include "lockstep/fsdp/operator_traits.h"
 #include "lockstep/fsdp/parameter_write.h"
 #include "lockstep/fsdp/pins.h"
+#include "lockstep/fsdp/recorder.h"
+#include "lockstep/fsdp/tensor_arguments.h"
 
 namespace lockstep::internal {
 namespace {
@@ -37,42 +39,28 @@ struct Call {
   }
 };
 
-void for_each_paged(const c10::IValue& value, absl::FunctionRef<void(const at::Tensor&)> visit) {
-  if (value.isTensor()) {
-    if (is_paged(value.toTensor())) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) for_each_paged(item, visit);
-  }
-}
-
-// Returns `value` with a stand-in for each paged tensor. A list is the caller's own, so it is
-// copied.
-c10::IValue divert_writes(const c10::IValue& value, std::vector<ParameterWrite>& writes) {
-  if (value.isTensor() && is_paged(value.toTensor())) {
-    return writes.emplace_back(value.toTensor()).stand_in();
-  }
-  if (!value.isList()) return value;
-  c10::impl::GenericList list(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) list.push_back(divert_writes(item, writes));
-  return list;
+// That of the first parameter that the operator is given.
+MixedPrecisionPolicy policy_of(const Pins& pins) {
+  if (pins.groups().empty()) return {};
+  const auto& [engine, units] = pins.groups().front();
+  return engine->context().settings.units[units.front()].precision;
 }
 
 void gather_and_run(const Call& call, const OperatorTraits& traits) {
   const std::span<c10::IValue> arguments = call.arguments();
-  std::vector<ParameterWrite> writes;
-  for (const std::size_t i : traits.written) arguments[i] = divert_writes(arguments[i], writes);
-  if (traits.training_flag && arguments[*traits.training_flag].toBool()) {
-    for (const std::size_t i : traits.statistics)
-      arguments[i] = divert_writes(arguments[i], writes);
-  }
+  const std::vector<ParameterWrite> writes = divert_writes(traits, arguments);
   {
     Pins pins;
     for (const c10::IValue& argument : arguments) {
-      for_each_paged(argument, [&](const at::Tensor& tensor) { pins.add(tensor); });
+      for_each_tensor(argument, [&](const at::Tensor& tensor) {
+        if (is_paged(tensor)) pins.add(tensor);
+      });
     }
     pins.acquire(Pins::Purpose::kOperator);
     const c10::impl::ExcludeDispatchKeyGuard inner_operators_need_no_paging(kPagingKey);
+    const OperatorCasts casts(policy_of(pins), traits, arguments);
     call.run();
+    casts.cast_results(call.results());
   }
   for (const ParameterWrite& write : writes) {
     write.commit();
@@ -157,10 +145,32 @@ bool zero_placeholder(const at::Tensor& tensor) {
   return true;
 }
 
+bool has_paged(std::span<const c10::IValue> arguments) {
+  bool found = false;
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [&](const at::Tensor& tensor) { found |= is_paged(tensor); });
+  }
+  return found;
+}
+
+// Inside deferred_init, every operator comes here.
+void record(const Call& call, const OperatorTraits& traits) {
+  if (traits.kind == Kind::kNeedsNoBytes || traits.kind == Kind::kSetData ||
+      traits.kind == Kind::kSet) {
+    call.run();
+  } else {
+    record_operator(call.op, call.stack, [&] { call.run(); });
+  }
+}
+
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Call call{op, keys, *stack};
   const OperatorTraits& traits = traits_of(op);
   const std::span<c10::IValue> arguments = call.arguments();
+  if (is_recording() && !has_paged(arguments)) {
+    record(call, traits);
+    return;
+  }
   switch (traits.kind) {
     case Kind::kSetData:
       check_set_data(arguments[0].toTensor(), arguments[1].toTensor());

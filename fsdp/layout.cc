@@ -26,16 +26,15 @@ std::vector<std::int64_t> dense_strides(const at::Tensor& tensor) {
   return {strides.begin(), strides.end()};
 }
 
-Flat flat_for(const at::Tensor& tensor, int unit) {
-  const at::ScalarType dtype = tensor.scalar_type();
-  const bool trainable = tensor.requires_grad();
+Flat flat_for(const at::Tensor& tensor, int unit, const MixedPrecisionPolicy& policy) {
+  const at::ScalarType own = tensor.scalar_type();
+  Flat flat{unit, own, own, own, tensor.requires_grad()};
+  if (!tensor.is_floating_point()) return flat;
+  flat.compute_dtype = policy.param_dtype().value_or(own);
+  flat.reduce_dtype = policy.reduce_dtype().value_or(flat.compute_dtype);
   // Updates smaller than half precision can resolve would otherwise be lost.
-  const at::ScalarType master = trainable && at::isReducedFloatingType(dtype) ? at::kFloat : dtype;
-  return {.unit = unit,
-          .compute_dtype = dtype,
-          .master_dtype = master,
-          .reduce_dtype = dtype,
-          .trainable = trainable};
+  if (flat.trainable && at::isReducedFloatingType(own)) flat.master_dtype = at::kFloat;
+  return flat;
 }
 
 bool can_share(const Flat& a, const Flat& b) {
@@ -45,20 +44,22 @@ bool can_share(const Flat& a, const Flat& b) {
 
 }  // namespace
 
-Layout::Layout(const UnitPlan& plan, int shard_rank, int shard_count)
+Layout::Layout(const UnitPlan& plan, const Settings& settings, int shard_rank)
     : parameters(plan.parameters.size()) {
-  for (int i = 0; i < parameter_count(); ++i)
+  for (int i = 0; i < parameter_count(); ++i) {
     indices_[plan.parameters[i].unsafeGetTensorImpl()] = i;
-  for (const UnitPlan::Unit& planned : plan.units) {
-    units.push_back(
-        {planned.name.empty() ? "the root unit" : absl::StrCat("unit '", planned.name, "'")});
-    for (const NamedTensor& parameter : planned.parameters) add_to_unit(parameter);
   }
+  for (const auto& [path, members] : plan.units) {
+    const MixedPrecisionPolicy& policy = settings.units[units.size()].precision;
+    units.push_back({path, path.empty() ? "the root unit" : absl::StrCat("unit '", path, "'")});
+    for (const NamedTensor& parameter : members) add_to_unit(parameter, policy);
+  }
+  const std::int64_t shard_count = std::ssize(settings.shard_ranks);
   for (Flat& flat : flats) {
     flat.numel = round_up(std::max<std::int64_t>(flat.numel, 1), alignment(flat) * shard_count);
     const std::int64_t share = flat.numel / shard_count;
     flat.owned = {share * shard_rank, share * (shard_rank + 1)};
-    units[flat.unit].bytes += flat.bytes(flat.compute_dtype);
+    if (!flat.is_its_own_shard()) units[flat.unit].bytes += flat.bytes(flat.compute_dtype);
   }
 }
 
@@ -72,9 +73,22 @@ int Layout::index_of(const at::Tensor& tensor, const char* user) const {
   throw Error(absl::StrCat(user, " was given a tensor that is no parameter of this sharded model"));
 }
 
-void Layout::add_to_unit(const NamedTensor& parameter) {
+int Layout::parameter_at(int flat, std::int64_t element) const {
+  const std::vector<int>& members = flats[flat].parameters;
+  const auto found = std::ranges::partition_point(
+      members, [&](int member) { return parameters[member].range.end <= element; });
+  return found == members.end() ? members.back() : *found;
+}
+
+int Layout::unit_at(const std::string& path) const {
+  const auto found = std::ranges::find(units, path, &Unit::path);
+  if (found == units.end()) throw Error(absl::StrCat("there is no unit at '", path, "'"));
+  return static_cast<int>(found - units.begin());
+}
+
+void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy) {
   Unit& unit = units.back();
-  const Flat wanted = flat_for(parameter.tensor, unit_count() - 1);
+  const Flat wanted = flat_for(parameter.tensor, unit_count() - 1, policy);
   auto place = std::ranges::find_if(unit.flats, [&](int i) { return can_share(flats[i], wanted); });
   if (place == unit.flats.end()) {
     place = unit.flats.insert(place, flat_count());

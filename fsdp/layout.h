@@ -12,6 +12,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "lockstep/fsdp/paged_storage.h"
+#include "lockstep/fsdp/settings.h"
 #include "lockstep/fsdp/unit_plan.h"
 
 namespace lockstep::internal {
@@ -62,26 +63,31 @@ struct Flat {
   at::Tensor shard{};
   c10::intrusive_ptr<PagedStorage> storage{};
 
+  // On one rank and without a cast, operators can read the shard itself.
+  bool is_its_own_shard() const { return owned.size() == numel && compute_dtype == master_dtype; }
   std::int64_t bytes(at::ScalarType dtype) const {
     return numel * static_cast<std::int64_t>(c10::elementSize(dtype));
   }
 };
 
 struct Unit {
+  std::string path;
   std::string name;  // For messages.
   std::vector<int> flats{};
-  std::int64_t bytes = 0;  // When gathered.
+  std::int64_t bytes = 0;  // That gathering it takes.
 };
-
-inline constexpr int kRootUnit = 0;
 
 struct Layout {
   // Leaves the shards and storages unset.
-  Layout(const UnitPlan& plan, int shard_rank, int shard_count);
+  Layout(const UnitPlan& plan, const Settings& settings, int shard_rank);
 
   std::optional<int> find(const at::Tensor& tensor) const;
   // Throws, naming `user`, unless `tensor` is one of the parameters.
   int index_of(const at::Tensor& tensor, const char* user) const;
+  // The one that holds an element of a flat.
+  int parameter_at(int flat, std::int64_t element) const;
+  // Throws if there is no unit at `path`.
+  int unit_at(const std::string& path) const;
   // The elements of a parameter that this rank owns, as a view of its flat's shard or the like.
   at::Tensor owned_part(int parameter, const at::Tensor& shard) const {
     return parameters[parameter].range.view(shard, flat_of(parameter).owned);
@@ -96,7 +102,7 @@ struct Layout {
   std::vector<Unit> units;
 
  private:
-  void add_to_unit(const NamedTensor& parameter);
+  void add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy);
 
   absl::flat_hash_map<const c10::TensorImpl*, int> indices_;
 };

@@ -11,11 +11,14 @@ namespace lockstep::internal {
 
 // What the parts of one model's engine have in common. All of them need the runtime's Lock.
 struct ModelContext {
-  ModelContext(Runtime& runtime, const UnitPlan& plan)
+  // Collective.
+  ModelContext(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
       : runtime(runtime),
         streams(runtime.streams()),
-        shard_group(runtime.transport()),
-        layout(plan, shard_group.rank(), shard_group.size()),
+        settings(settings),
+        shard_group(runtime.group(settings.shard_ranks)),
+        replica_group(runtime.group(settings.replica_ranks)),
+        layout(plan, settings, shard_group.rank()),
         pool(streams, runtime.device()) {}
 
   // A request about `subject`, which belongs to `unit`.
@@ -30,7 +33,9 @@ struct ModelContext {
 
   Runtime& runtime;
   Streams& streams;
-  Transport& shard_group;  // The ranks that hold one copy of the model between them.
+  Settings settings;
+  Transport& shard_group;
+  Transport& replica_group;
   Layout layout;
   BufferPool pool;
   ParticipantId id = 0;

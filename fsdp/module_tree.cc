@@ -13,10 +13,6 @@
 namespace lockstep::internal {
 namespace {
 
-std::string join_path(const std::string& path, const std::string& name) {
-  return path.empty() ? name : absl::StrCat(path, ".", name);
-}
-
 // Optional tensors, such as a missing bias, are registered undefined.
 std::vector<NamedTensor> defined_tensors(const std::string& path,
                                          const torch::OrderedDict<std::string, at::Tensor>& own) {
@@ -79,6 +75,14 @@ ModuleNode module_tree(const torch::nn::Module& root, const ShardOptions& option
     if (!rule.used) throw Error(rule.if_unused);
   }
   return tree;
+}
+
+std::vector<NamedTensor> parameters_of(const torch::nn::Module& module) {
+  return defined_tensors("", module.named_parameters());
+}
+
+std::vector<NamedTensor> buffers_of(const torch::nn::Module& module) {
+  return defined_tensors("", module.named_buffers());
 }
 
 }  // namespace lockstep::internal

@@ -2,6 +2,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <algorithm>
+#include <array>
 #include <string>
 #include <unordered_map>
 
@@ -35,7 +37,14 @@ Kind kind_of(const c10::OperatorHandle& op) {
 }
 
 OperatorTraits read_traits(const c10::OperatorHandle& op) {
-  OperatorTraits traits{kind_of(op)};
+  constexpr std::array kOverwriting{"aten::copy_", "aten::fill_", "aten::normal_", "aten::uniform_",
+                                    "aten::zero_"};
+  const std::string& operator_name = op.schema().name();
+  OperatorTraits traits{
+      .kind = kind_of(op),
+      .normalises = operator_name.ends_with("_norm"),
+      .reads_dtypes = operator_name == "aten::type_as" || operator_name == "aten::result_type",
+      .overwrites = std::ranges::count(kOverwriting, operator_name) > 0};
   const std::vector<c10::Argument>& arguments = op.schema().arguments();
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const std::string& name = arguments[i].name();

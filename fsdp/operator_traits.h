@@ -27,6 +27,9 @@ struct OperatorTraits {
   };
 
   Kind kind = Kind::kOrdinary;
+  bool normalises = false;
+  bool reads_dtypes = false;           // A tensor argument stands only for its dtype.
+  bool overwrites = false;             // What it writes does not depend on what was there.
   std::vector<std::size_t> written{};  // Arguments.
   // The normalisations' schemas do not admit that they write their statistics, if this argument is
   // true.

@@ -9,6 +9,8 @@ class OptionsAccess {
  public:
   static const auto& predicates(const ShardOptions& options) { return options.predicates_; }
   static const auto& listed(const ShardOptions& options) { return options.listed_; }
+  static const auto& patterns(const ShardOptions& options) { return options.patterns_; }
+  static const auto& overrides(const ShardOptions& options) { return options.overrides_; }
 };
 
 }  // namespace lockstep::internal

@@ -15,6 +15,10 @@ struct ExposeThrowOnAccessFlag {
 };
 template struct ExposeThrowOnAccessFlag<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
 
+void set_throws_on_access(c10::StorageImpl& storage, bool throws) {
+  storage.*throw_on_access_flag() = throws;
+}
+
 PagedStorage::PagedStorage(std::weak_ptr<Engine> engine, int flat, std::int64_t bytes,
                            c10::Device device)
     : StorageImpl(use_byte_size_t(), bytes, at::DataPtr(nullptr, device), /*allocator=*/nullptr,
@@ -49,8 +53,6 @@ std::shared_ptr<Engine> PagedStorage::engine() const {
 void PagedStorage::point_at(const at::Tensor& buffer) {
   set_data_ptr_noswap(at::DataPtr(buffer.defined() ? buffer.data_ptr() : nullptr, device()));
 }
-
-void PagedStorage::set_open(bool open) { this->*throw_on_access_flag() = !open; }
 
 at::Tensor PagedStorage::make_tensor(at::ScalarType dtype, at::IntArrayRef sizes,
                                      at::IntArrayRef strides, std::int64_t offset) {

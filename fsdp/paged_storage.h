@@ -16,6 +16,9 @@ inline constexpr c10::DispatchKey kPagingKey = c10::DispatchKey::DeferredInit;
 
 inline bool is_paged(const at::Tensor& tensor) { return tensor.key_set().has(kPagingKey); }
 
+// Turns on or off the error that a storage was given to throw when its pointer is asked for.
+void set_throws_on_access(c10::StorageImpl& storage, bool throws);
+
 // What a sharded parameter points at. It always has its full size, so views need no gather, but it
 // has memory only while its unit is resident. Unless it is open, asking for its pointer throws.
 class PagedStorage final : public c10::StorageImpl {
@@ -35,7 +38,7 @@ class PagedStorage final : public c10::StorageImpl {
   // Borrows the memory of `buffer`, or gives it up if that is undefined. The storage must be
   // closed.
   void point_at(const at::Tensor& buffer);
-  void set_open(bool open);
+  void set_open(bool open) { set_throws_on_access(*this, !open); }
 
   at::Tensor make_tensor(at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides,
                          std::int64_t offset);

@@ -3,28 +3,29 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
 namespace {
 
-// The root unit is used at both ends of a pass, so it stays.
-std::vector<Residency::UnitTraits> unit_traits(const Layout& layout) {
+std::vector<Residency::UnitTraits> unit_traits(const ModelContext& context) {
   std::vector<Residency::UnitTraits> traits;
-  traits.reserve(layout.units.size());
-  for (int unit = 0; unit < layout.unit_count(); ++unit) {
-    traits.push_back({layout.units[unit].bytes, /*kept=*/unit == kRootUnit});
+  for (int unit = 0; unit < context.layout.unit_count(); ++unit) {
+    traits.push_back({context.layout.units[unit].bytes, context.settings.units[unit].kept});
   }
   return traits;
 }
 
 }  // namespace
 
-Pager::Pager(ModelContext& context, std::optional<std::int64_t> budget)
+Pager::Pager(ModelContext& context)
     : context_(context),
-      residency_(unit_traits(context.layout), budget),
+      gatherer_(context),
+      residency_(unit_traits(context), context.settings.gather_budget_bytes),
       units_(context.layout.units.size()),
-      wholes_(context.layout.flats.size()) {}
+      wholes_(context.layout.flats.size()),
+      reshard_after_backward_(context.settings.strategy == Strategy::kZero3) {}
 
 void Pager::unpin(int unit) {
   if (!residency_.unpin(unit) || !is_open(unit)) return;
@@ -37,34 +38,59 @@ void Pager::unpin(int unit) {
 }
 
 void Pager::make_ready(std::span<const int> units, std::optional<Direction> direction) {
-  for (const int unit : units) {
-    if (residency_.is_resident(unit)) continue;
-    gather(unit, direction.value_or(Direction::kForward), residency_.make_room(unit));
-  }
+  start(units, direction.value_or(Direction::kForward));
   // The prefetch starts before the wait below, which on a CPU blocks this thread.
-  std::optional<Residency::Visit> next;
-  if (direction) {
-    for (const int unit : units) {
-      if (const auto follower = residency_.visit({*direction, unit})) next = follower;
-    }
-  }
-  if (next) {
-    if (const Residency::Room room = residency_.make_room(next->unit); room.fits) {
-      gather(next->unit, next->direction, room);
-      ++context_.counters.prefetches;
-    }
-  }
+  if (direction) prefetch(units, *direction);
   for (const int unit : units) {
     await(unit);
     set_open(unit, true);
   }
 }
 
+void Pager::start(std::span<const int> units, Direction direction) {
+  for (const int unit : units) {
+    if (!residency_.is_resident(unit)) gather(unit, direction, make_room(unit));
+  }
+}
+
+void Pager::prefetch(std::span<const int> units, Direction direction) {
+  std::optional<Residency::Visit> next;
+  std::vector<int> wanted;
+  for (const int unit : units) {
+    const std::optional<Residency::Visit> follower = residency_.visit({direction, unit});
+    const auto chosen = chosen_.find({direction, unit});
+    if (chosen == chosen_.end()) {
+      if (follower) next = follower;
+    } else if (!std::exchange(units_[unit].has_prefetched[static_cast<int>(direction)], true)) {
+      wanted.insert(wanted.end(), chosen->second.begin(), chosen->second.end());
+    }
+  }
+  // Pinned meanwhile, so that they do not evict each other.
+  for (const int unit : wanted) residency_.pin(unit);
+  const absl::Cleanup unpin = [&] {
+    for (const int unit : wanted) residency_.unpin(unit);
+  };
+  for (const int unit : wanted) {
+    if (residency_.is_resident(unit)) continue;
+    gather(unit, direction, make_room(unit));
+    ++context_.counters.prefetches;
+  }
+  if (!next || residency_.is_resident(next->unit)) return;
+  if (const Residency::Room room = make_room(next->unit); room.fits) {
+    gather(next->unit, next->direction, room);
+    ++context_.counters.prefetches;
+  }
+}
+
+Residency::Room Pager::make_room(std::optional<int> incoming) const {
+  return holds_ > 0 ? Residency::Room() : residency_.make_room(incoming);
+}
+
 void Pager::serve(int unit) {
   // Even a resident copy cannot receive the others' shards, as operators may be reading it.
   for (const int flat : context_.layout.units[unit].flats) {
-    const at::Tensor scratch = launch_gather(context_.layout.flats[flat]);
-    context_.pool.release(scratch, Stream::kGather, context_.streams.record(Stream::kGather));
+    const at::Tensor scratch = gatherer_.launch(flat);
+    gatherer_.release(flat, scratch, Stream::kGather, context_.streams.record(Stream::kGather));
   }
 }
 
@@ -75,28 +101,42 @@ void Pager::evict(int unit) {
   const Event last_use = state.awaited ? context_.streams.record(last_user) : state.gathered;
   for (const int flat : context_.layout.units[unit].flats) {
     context_.layout.flats[flat].storage->point_at({});
-    context_.pool.release(std::exchange(wholes_[flat], {}), last_user, last_use);
+    gatherer_.release(flat, std::exchange(wholes_[flat], {}), last_user, last_use);
   }
   residency_.remove(unit);
 }
 
 void Pager::evict_over_budget() {
-  const std::vector<int> victims = residency_.make_room(std::nullopt).victims;
+  const std::vector<int> victims = make_room(std::nullopt).victims;
   for (const int victim : victims) evict(victim);
   // One operator over a unit too many will come again, but a whole model should not stay allocated.
   if (victims.size() > 1) context_.pool.trim();
 }
 
-void Pager::end_pass() {
+void Pager::evict_all() {
   for (int unit = 0; unit < context_.layout.unit_count(); ++unit) evict(unit);
   residency_.end_pass();
 }
 
-void Pager::begin_update() {
-  context_.streams.follow(Stream::kCompute, Stream::kGather, Edge::kShardRead);
+// The budget sees to the other units. The buffer of one that is kept, often the largest of all, can
+// now take its gradients. A unit with a second flat may yet need that.
+void Pager::finish_flat(int flat) {
+  const int unit = context_.layout.flats[flat].unit;
+  if (reshard_after_backward_ && holds_ == 0 && context_.settings.units[unit].kept &&
+      context_.layout.units[unit].flats.size() == 1) {
+    evict(unit);
+  }
 }
 
-void Pager::end_update() { shards_written_ = context_.streams.record(Stream::kCompute); }
+void Pager::finish_backward() {
+  if (reshard_after_backward_ && holds_ == 0) evict_all();
+  residency_.end_pass();
+}
+
+void Pager::add_holds(int count) {
+  holds_ += count;
+  evict_over_budget();
+}
 
 void Pager::check_unpinned() const {
   if (residency_.has_pins()) {
@@ -142,31 +182,22 @@ void Pager::check_seal(int unit) const {
 
 void Pager::gather(int unit, Direction direction, const Residency::Room& room) {
   for (const int victim : room.victims) evict(victim);
-  const Request request = context_.request(Action::kGather, unit, unit, direction);
-  context_.runtime.sequencer().request(request, [&] {
-    for (const int index : context_.layout.units[unit].flats) {
-      const Flat& flat = context_.layout.flats[index];
-      wholes_[index] = launch_gather(flat);
-      flat.storage->point_at(wholes_[index]);
+  const auto launch = [&] {
+    for (const int flat : context_.layout.units[unit].flats) {
+      wholes_[flat] = gatherer_.launch(flat);
+      context_.layout.flats[flat].storage->point_at(wholes_[flat]);
     }
-  });
+  };
+  if (gatherer_.communicates()) {
+    context_.runtime.sequencer().request(context_.request(Action::kGather, unit, unit, direction),
+                                         launch);
+  } else {
+    launch();
+  }
   units_[unit].gathered = context_.streams.record(Stream::kGather);
   residency_.add(unit);
   std::int64_t& peak = context_.counters.peak_gathered_bytes;
   peak = std::max(peak, resident_bytes());
-}
-
-at::Tensor Pager::launch_gather(const Flat& flat) {
-  at::Tensor whole = context_.pool.acquire(flat.numel, flat.compute_dtype, Stream::kGather);
-  context_.streams.wait(Stream::kGather, shards_written_, Edge::kShardWritten);
-  context_.streams.run(Stream::kGather, "gather", {.reads = {flat.shard}, .writes = {whole}},
-                       [&group = context_.shard_group, whole, shard = flat.shard] {
-                         group.part(whole, group.rank()).copy_(shard);
-                         group.all_gather(Stream::kGather, whole);
-                       });
-  ++context_.counters.gathers;
-  context_.counters.gather_traffic_bytes += flat.bytes(flat.compute_dtype);
-  return whole;
 }
 
 void Pager::await(int unit) {

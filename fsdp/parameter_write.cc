@@ -1,8 +1,11 @@
 #include "lockstep/fsdp/parameter_write.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "lockstep/fsdp/autograd_bridge.h"
 #include "lockstep/fsdp/pins.h"
+#include "lockstep/fsdp/tensor_arguments.h"
 
 namespace lockstep::internal {
 namespace {
@@ -18,7 +21,55 @@ Range extent_of(const at::Tensor& view) {
   return range;
 }
 
+// A paged tensor's master values, if those have this dtype and it does not. Otherwise the tensor
+// itself.
+at::Tensor unrounded(const at::Tensor& tensor, at::ScalarType dtype) {
+  const PagedStorage& storage = PagedStorage::of(tensor);
+  if (storage.flat() == PagedStorage::kPlaceholders) return tensor;
+  const std::shared_ptr<Engine> engine = storage.engine();
+  const Flat& flat = engine->layout().flats[storage.flat()];
+  const bool is_differentiated = tensor.requires_grad() && c10::GradMode::is_enabled();
+  if (flat.master_dtype != dtype || tensor.scalar_type() != flat.compute_dtype ||
+      tensor.scalar_type() == dtype || tensor.numel() == 0 || is_differentiated ||
+      current_graph_task()) {
+    return tensor;
+  }
+  check_thread(engine->runtime());
+  const Runtime::Lock lock(engine->runtime());
+  const int parameter = engine->layout().parameter_at(storage.flat(), tensor.storage_offset());
+  return engine->fetch(parameter).as_strided(
+      tensor.sizes(), tensor.strides(),
+      tensor.storage_offset() - engine->layout().parameters[parameter].range.begin);
+}
+
 }  // namespace
+
+std::vector<ParameterWrite> divert_writes(const OperatorTraits& traits,
+                                          std::span<c10::IValue> arguments) {
+  std::vector<ParameterWrite> writes;
+  const auto divert = [&](const at::Tensor& tensor) {
+    return is_paged(tensor) ? writes.emplace_back(tensor).stand_in() : tensor;
+  };
+  if (traits.training_flag && arguments[*traits.training_flag].toBool()) {
+    for (const std::size_t i : traits.statistics) arguments[i] = map_tensors(arguments[i], divert);
+  }
+  std::optional<at::ScalarType> before;
+  std::optional<at::ScalarType> after;
+  for (const std::size_t i : traits.written) {
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { before = tensor.scalar_type(); });
+    arguments[i] = map_tensors(arguments[i], divert);
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) { after = tensor.scalar_type(); });
+  }
+  for (std::size_t i = 0; after && i < arguments.size(); ++i) {
+    if (std::ranges::count(traits.written, i) > 0) continue;
+    arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+      const at::Tensor read = is_paged(tensor) ? unrounded(tensor, *after) : tensor;
+      // An operand that matched the parameter must match its stand-in.
+      return before != after && read.scalar_type() == before ? read.to(*after) : read;
+    });
+  }
+  return writes;
+}
 
 ParameterWrite::ParameterWrite(at::Tensor target)
     : target_(std::move(target)),

@@ -3,8 +3,11 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "lockstep/fsdp/engine.h"
+#include "lockstep/fsdp/operator_traits.h"
 
 namespace lockstep::internal {
 
@@ -28,5 +31,11 @@ class ParameterWrite {
   at::Tensor values_;
   at::Tensor stand_in_;
 };
+
+// Puts a stand-in in place of each paged tensor that an operator writes. If the operator then
+// writes in master precision, what it reads is given in master precision too: a moving average of
+// parameters must not be one of their roundings.
+std::vector<ParameterWrite> divert_writes(const OperatorTraits& traits,
+                                          std::span<c10::IValue> arguments);
 
 }  // namespace lockstep::internal

@@ -43,10 +43,11 @@ void Pins::acquire(Purpose purpose) {
     for (const int unit : units) pager.pin(unit);
     ++pinned_groups_;
     if (borrows) continue;
-    std::optional<Direction> direction;
-    if (purpose == Purpose::kOperator)
-      direction = task ? Direction::kBackward : Direction::kForward;
-    pager.make_ready(units, direction);
+    if (purpose == Purpose::kScope) {
+      pager.start(units);
+    } else {
+      pager.make_ready(units, task ? Direction::kBackward : Direction::kForward);
+    }
   }
 }
 
@@ -55,7 +56,8 @@ void check_thread(const Runtime& runtime) {
   throw Error(
       "a sharded model was used by a thread other than the one that trains it, which is the last "
       "to "
-      "have made a collective call. Give other threads a plain copy of the model");
+      "have made a collective call. Give other threads a plain copy, made with "
+      "ShardedModel::snapshot_into");
 }
 
 }  // namespace lockstep::internal

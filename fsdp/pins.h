@@ -29,7 +29,7 @@ class Pins {
 
   enum class Purpose : std::uint8_t {
     kOperator,  // A step along the model, from which prefetching learns.
-    kScope,
+    kScope,     // Only starts the gathers.
   };
   // Gathers everything that was added. Call it once.
   void acquire(Purpose purpose);

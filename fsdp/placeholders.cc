@@ -51,7 +51,8 @@ void Placeholders::refuse_use() {
   throw Error(
       "this gradient is sharded, and grad() is only a placeholder. In place of a torch::optim "
       "optimizer use lockstep::AdamW or lockstep::Optimizer::wrap, and in place of "
-      "clip_grad_norm_ use ShardedModel::clip_grad_norm_");
+      "clip_grad_norm_ use ShardedModel::clip_grad_norm_. To read it, use "
+      "ShardedModel::full_gradient");
 }
 
 }  // namespace lockstep::internal

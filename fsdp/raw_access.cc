@@ -9,14 +9,19 @@ RawAccess::RawAccess(const std::vector<at::Tensor>& tensors) {
     if (is_paged(tensor)) pins_.add(tensor);
   }
   pins_.acquire(Pins::Purpose::kScope);
-  for (const auto& [engine, units] : pins_.groups()) {
+}
+
+void RawAccess::wait() {
+  for (const auto& [engine, units] : pins_.groups().subspan(open_groups_)) {
     const Runtime::Lock lock(engine->runtime());
+    engine->pager().make_ready(units, std::nullopt);
     for (const int unit : units) engine->pager().seal(unit);
+    ++open_groups_;
   }
 }
 
 RawAccess::~RawAccess() {
-  for (const auto& [engine, units] : pins_.groups()) {
+  for (const auto& [engine, units] : pins_.groups().first(open_groups_)) {
     Runtime& runtime = engine->runtime();
     const Runtime::Lock lock(runtime);
     try {

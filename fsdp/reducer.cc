@@ -1,12 +1,47 @@
 #include "lockstep/fsdp/reducer.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
+#include "lockstep/fsdp/group_view.h"
 #include "lockstep/kernels/kernels.h"
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
+namespace {
+
+// The work of one reduce, on the reduce stream.
+struct Reduction {
+  Transport& shards;
+  Transport* replicas;  // Null if they are left for later.
+  CustomCollective reduce_scatter;
+  CustomCollective hook;
+  double headroom;
+  bool adds;
+
+  void run(const at::Tensor& whole, const at::Tensor& sum) const {
+    if (headroom != 1) kernels::cast(whole, whole, 1 / headroom);
+    const GroupView group(shards, Stream::kReduce);
+    if (reduce_scatter) {
+      reduce_scatter(whole, group);
+    } else {
+      group.reduce_scatter(whole);
+    }
+    const at::Tensor mine = shards.part(whole, shards.rank());
+    if (hook) hook(mine, group);
+    if (replicas != nullptr) replicas->all_reduce(Stream::kReduce, mine, ReduceOp::kSum);
+    (adds ? kernels::accumulate : kernels::cast)(sum, mine, headroom);
+  }
+};
+
+// What fp16 gradients are divided by on their way, so that no sum of finite ones overflows. A power
+// of two rounds nothing.
+double headroom(const Flat& flat, int ranks) {
+  return flat.reduce_dtype == at::kHalf ? std::bit_ceil(static_cast<unsigned>(ranks)) : 1;
+}
+
+}  // namespace
 
 Reducer::Reducer(ModelContext& context)
     : context_(context),
@@ -40,27 +75,41 @@ void Reducer::stage(int flat) {
   });
 }
 
-void Reducer::request_reduce(int flat) {
+void Reducer::request_reduce(int flat, Reach reach) {
+  if (context_.replica_group.size() == 1) reach = Reach::kEveryRank;
+  const Action action = reach == Reach::kEveryRank ? Action::kReduce : Action::kReduceWithinReplica;
   const int unit = context_.layout.flats[flat].unit;
-  context_.runtime.sequencer().request(
-      context_.request(Action::kReduce, flat, unit, Direction::kBackward), [&] { reduce(flat); });
+  context_.runtime.sequencer().request(context_.request(action, flat, unit, Direction::kBackward),
+                                       [&] { reduce(flat, reach); });
 }
 
-void Reducer::reduce(int flat) {
+void Reducer::reduce(int flat, Reach reach) {
   stage(flat);
   if (!has_unreduced(flat)) {
-    serve(flat);
+    serve(flat, reach);
     return;
   }
   const at::Tensor whole = std::exchange(flats_[flat].staged, {});
   zero_unstaged(context_.layout.flats[flat], whole);
-  launch(flat, whole);
+  launch(flat, whole, reach);
 }
 
-void Reducer::serve(int flat) {
+void Reducer::serve(int flat, Reach reach) {
   const at::Tensor zeros = acquire_staging(flat);
   zero(zeros);
-  launch(flat, zeros);
+  launch(flat, zeros, reach);
+}
+
+void Reducer::sum_replicas(int flat) {
+  FlatState& state = flats_[flat];
+  if (state.covers != Covers::kThisReplica) return;
+  state.covers = Covers::kEveryRank;
+  context_.streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+  context_.streams.run(Stream::kReduce, "sum replicas", {.writes = {state.sum}},
+                       [&replicas = context_.replica_group, sum = state.sum] {
+                         replicas.all_reduce(Stream::kReduce, sum, ReduceOp::kSum);
+                       });
+  reduced_ = context_.streams.record(Stream::kReduce);
 }
 
 void Reducer::await() {
@@ -70,7 +119,7 @@ void Reducer::await() {
 
 at::Tensor Reducer::sum_of(int parameter) const {
   const FlatState& state = flats_[context_.layout.parameters[parameter].flat];
-  TORCH_INTERNAL_ASSERT(state.has_sum);
+  TORCH_INTERNAL_ASSERT(state.covers != Covers::kNothing);
   return context_.layout.owned_part(parameter, state.sum);
 }
 
@@ -98,7 +147,7 @@ void Reducer::clear(std::span<const int> parameters) {
   for (int flat = 0; flat < layout.flat_count(); ++flat) {
     FlatState& state = flats_[flat];
     const std::vector<int>& members = layout.flats[flat].parameters;
-    if (cleared[flat] == members.size()) state.has_sum = false;
+    if (cleared[flat] == members.size()) state.covers = Covers::kNothing;
     if (state.staged.defined() &&
         std::ranges::none_of(members, [&](int i) { return is_staged_[i]; })) {
       context_.pool.release(std::exchange(state.staged, {}), Stream::kCompute,
@@ -107,7 +156,7 @@ void Reducer::clear(std::span<const int> parameters) {
   }
   // Flats that are only partly cleared go on being added to.
   for (const int parameter : parameters) {
-    if (!flats_[layout.parameters[parameter].flat].has_sum) continue;
+    if (flats_[layout.parameters[parameter].flat].covers == Covers::kNothing) continue;
     await();
     zero(sum_of(parameter));
   }
@@ -146,26 +195,35 @@ void Reducer::zero_unstaged(const Flat& flat, const at::Tensor& whole) {
   if (covered < flat.numel) zero(whole.slice(0, covered));
 }
 
-void Reducer::launch(int index, const at::Tensor& whole) {
+void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
   const Flat& flat = context_.layout.flats[index];
   FlatState& state = flats_[index];
   apply_factors(flat);
   if (!state.sum.defined()) {
     state.sum = allocate(flat.owned.size(), flat.master_dtype, context_.runtime.device());
   }
-  const bool add = std::exchange(state.has_sum, true);
+  const Covers before = state.covers;
+  // Once a sum covers only this replica, it is completed as a whole.
+  const bool sums_replicas = reach == Reach::kEveryRank && before != Covers::kThisReplica;
+  state.covers = sums_replicas ? Covers::kEveryRank : Covers::kThisReplica;
+  // The replicas' sums will be added up, so only one may keep what all have contributed so far.
+  const bool forgets =
+      before == Covers::kEveryRank && !sums_replicas && context_.replica_group.rank() > 0;
+  const Reduction reduction{.shards = context_.shard_group,
+                            .replicas = sums_replicas ? &context_.replica_group : nullptr,
+                            .reduce_scatter = context_.settings.reduce_scatter,
+                            .hook = context_.settings.reduce_hook,
+                            .headroom = headroom(flat, context_.runtime.size()),
+                            .adds = before != Covers::kNothing && !forgets};
   context_.streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
   context_.streams.run(Stream::kReduce, "reduce", {.writes = {whole, state.sum}},
-                       [&group = context_.shard_group, whole, sum = state.sum, add] {
-                         group.reduce_scatter(Stream::kReduce, whole, ReduceOp::kSum);
-                         const at::Tensor mine = group.part(whole, group.rank());
-                         (add ? kernels::accumulate : kernels::cast)(sum, mine, 1);
-                       });
+                       [reduction, whole, sum = state.sum] { reduction.run(whole, sum); });
   retire_in_flight();
   in_flight_ = whole;
   reduced_ = context_.streams.record(Stream::kReduce);
   ++context_.counters.reduces;
   context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
+  if (reach == Reach::kEveryRank) sum_replicas(index);
 }
 
 void Reducer::apply_factors(const Flat& flat) {

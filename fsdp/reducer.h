@@ -21,17 +21,21 @@ class Reducer {
     return flats_[flat].staged.defined() || !flats_[flat].held.empty();
   }
 
+  enum class Reach : std::uint8_t { kEveryRank, kThisReplica };
   // Reduces what is staged for a flat, once the other ranks agree.
-  void request_reduce(int flat);
+  void request_reduce(int flat, Reach reach);
   // The same, when all ranks are bound to make this call. With nothing staged, sends zeros.
-  void reduce(int flat);
+  void reduce(int flat, Reach reach);
   // Sends zeros for a flat that only others want reduced, and keeps what is staged.
-  void serve(int flat);
+  void serve(int flat, Reach reach);
+  // Collective. Completes a sum that so far covers only this replica.
+  void sum_replicas(int flat);
   // Makes the compute stream wait for every reduce so far.
   void await();
 
   // The elements of a parameter's sum that this rank owns. Its flat must have been reduced.
   at::Tensor sum_of(int parameter) const;
+  const at::Tensor& flat_sum(int flat) const { return flats_[flat].sum; }
   // Multiplies a parameter's sum by a scalar tensor. This is put off, so that an optimizer can fold
   // it into its own pass: the true sum is sum_of() times factor_of(), if that is defined.
   void scale(std::span<const int> parameters, const at::Tensor& factor);
@@ -48,16 +52,21 @@ class Reducer {
     int parameter;
     at::Tensor gradient;
   };
+  enum class Covers : std::uint8_t {
+    kNothing,  // `sum` holds old values, which the next reduce overwrites.
+    kThisReplica,
+    kEveryRank,
+  };
   struct FlatState {
     std::vector<Held> held;
     at::Tensor staged;
     at::Tensor sum;
-    bool has_sum = false;  // If not, `sum` holds old values, which the next reduce overwrites.
+    Covers covers = Covers::kNothing;
   };
 
   at::Tensor acquire_staging(int flat);
   void zero_unstaged(const Flat& flat, const at::Tensor& whole);
-  void launch(int index, const at::Tensor& whole);
+  void launch(int index, const at::Tensor& whole, Reach reach);
   void apply_factors(const Flat& flat);
   void retire_in_flight();
   void zero(const at::Tensor& tensor);

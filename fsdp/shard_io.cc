@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include "lockstep/collectives/control/wire.h"
+#include "lockstep/fsdp/recorder.h"
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
@@ -18,7 +19,10 @@ void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& en
         c10::make_intrusive<PagedStorage>(engine, index, flat.bytes(flat.compute_dtype), device);
     for (const int member : flat.parameters) {
       const Parameter& parameter = context.layout.parameters[member];
-      if (is_source) parameter.in(whole).copy_(parameter.tensor);
+      if (is_source) {
+        materialize(parameter.tensor);
+        parameter.in(whole).copy_(parameter.tensor);
+      }
       parameter.tensor.mutable_grad().reset();
       parameter.tensor.set_data(flat.storage->make_tensor(
           flat.compute_dtype, parameter.tensor.sizes(), parameter.strides, parameter.range.begin));

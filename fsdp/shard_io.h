@@ -11,8 +11,8 @@
 
 namespace lockstep::internal {
 
-// Fills the shards with rank 0's values and repoints the module's parameters at paged storage, one
-// flat at a time, so that their old memory is freed on the way.
+// Fills the shards with rank 0's values, deferred ones included, and repoints the module's
+// parameters at paged storage, one flat at a time, so that their old memory is freed on the way.
 void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& engine);
 
 // Returns `range` of a flat, whole, given each rank's `shard` of it.

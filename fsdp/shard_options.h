@@ -1,5 +1,6 @@
 #pragma once
 
+#include <c10/core/ScalarType.h>
 #include <torch/arg.h>
 
 #include <cstdint>
@@ -9,6 +10,9 @@
 #include <string>
 #include <utility>
 #include <vector>
+
+#include "lockstep/collectives/mesh.h"
+#include "lockstep/fsdp/custom_collectives.h"
 
 namespace torch::nn {
 class Module;
@@ -20,11 +24,44 @@ namespace internal {
 class OptionsAccess;
 }  // namespace internal
 
-/// How fully_shard cuts a model into *units*, the groups of parameters that are gathered together.
+/// What is sharded. All give the same gradients, up to rounding.
+enum class Strategy : std::uint8_t {
+  kZero3,  ///< Parameters, gradients and optimizer state.
+  kZero2,  ///< Gradients and optimizer state. Parameters stay gathered from step to step.
+  kZero1,  ///< Optimizer state. Gradients stay whole too, and are reduced once, at the step.
+  kDdp,    ///< Nothing. Gradients are all-reduced during backward.
+};
+
+/// The dtypes in which a unit computes and communicates. Shards, their gradients and optimizer
+/// state stay in float, or in double if the parameters were. Buffers and integers are never cast.
+struct MixedPrecisionPolicy {
+  /// Of the gathered parameters, and so of the module's own from now on. By default, as they are.
+  TORCH_ARG(std::optional<c10::ScalarType>, param_dtype) = std::nullopt;
+  /// Of gradients while they are accumulated whole and reduced. By default, `param_dtype`.
+  TORCH_ARG(std::optional<c10::ScalarType>, reduce_dtype) = std::nullopt;
+  /// Of the results of operators that use the unit's parameters. By default, as they come.
+  TORCH_ARG(std::optional<c10::ScalarType>, output_dtype) = std::nullopt;
+  /// Casts those operators' other floating-point inputs to `param_dtype`. A normalisation whose
+  /// arguments differ in dtype instead computes in float, and returns its input's dtype.
+  TORCH_ARG(bool, cast_forward_inputs) = true;
+};
+
+/// Settings for some units, in place of those of ShardOptions.
+struct UnitOptions {
+  TORCH_ARG(std::optional<MixedPrecisionPolicy>, mixed_precision) = std::nullopt;
+  TORCH_ARG(std::optional<bool>, reshard_after_forward) = std::nullopt;
+  TORCH_ARG(std::optional<int>, reshard_group_size) = std::nullopt;
+};
+
+/// How fully_shard cuts a model into *units*, the groups of parameters that are gathered together,
+/// and how it treats them. All ranks must choose alike.
 ///
 /// A submodule becomes a unit if any of the rules below picks it. Each parameter belongs to the
 /// innermost unit that holds all its uses; what is left forms the root unit. With no rule, the
 /// whole model is one unit.
+///
+/// A *pattern* matches dotted paths such as "h.0". `*` stands for any text without a dot, and the
+/// root's path is empty.
 class ShardOptions {
  public:
   /// Given a submodule's dotted path and the submodule itself.
@@ -50,13 +87,52 @@ class ShardOptions {
     return *this;
   }
 
+  /// Picks every submodule whose path matches: `units_named("h.*")`. This works for TorchScript
+  /// too.
+  ShardOptions& units_named(std::string pattern) {
+    patterns_.push_back(std::move(pattern));
+    return *this;
+  }
+
   /// Picks, innermost first, every submodule that has at least this many parameter elements not yet
   /// in a unit.
   TORCH_ARG(std::optional<std::int64_t>, min_unit_elements) = std::nullopt;
 
-  /// The bytes of gathered parameters to keep at once, besides the root unit's. The default holds
-  /// the two largest units: one in use, one on its way. Units in use are kept regardless.
+  /// Left as they are: not sharded, moved or reduced.
+  TORCH_ARG(std::vector<at::Tensor>, ignored_parameters) = {};
+
+  TORCH_ARG(Strategy, strategy) = Strategy::kZero3;
+  /// Shards along the dimension "shard" and replicates along "replicate" (HSDP). By default, shards
+  /// over the whole world.
+  TORCH_ARG(std::optional<Mesh>, mesh) = std::nullopt;
+  TORCH_ARG(MixedPrecisionPolicy, mixed_precision) = {};
+
+  /// With false, units stay gathered from forward to backward. By default, only the root does, and
+  /// only `unit_options` changes that. True needs Strategy::kZero3.
+  TORCH_ARG(std::optional<bool>, reshard_after_forward) = std::nullopt;
+  /// After a unit's first gather in a step, it is kept sharded over this many consecutive ranks, so
+  /// that later gathers stay among them, on one host for instance. It must divide the shard
+  /// dimension.
+  TORCH_ARG(std::optional<int>, reshard_group_size) = std::nullopt;
+
+  /// Sets what `options` has for the units whose path matches. Later calls take precedence.
+  ShardOptions& unit_options(std::string pattern, const UnitOptions& options) {
+    overrides_.emplace_back(std::move(pattern), options);
+    return *this;
+  }
+
+  /// The bytes of gathered parameters to keep at once, besides those of units that stay gathered.
+  /// The default holds the two largest units: one in use, one on its way. Units in use are kept
+  /// regardless.
   TORCH_ARG(std::optional<std::int64_t>, gather_budget_bytes) = std::nullopt;
+
+  /// These replace ShardGroup::all_gather for parameters, and ShardGroup::reduce_scatter for
+  /// gradients.
+  TORCH_ARG(CustomCollective, custom_all_gather) = nullptr;
+  TORCH_ARG(CustomCollective, custom_reduce_scatter) = nullptr;
+  /// May change this rank's part of each reduce-scatter's sum, before replicas add theirs up and
+  /// before any division. In fp16 the values are scaled down by a power of two.
+  TORCH_ARG(CustomCollective, reduce_hook) = nullptr;
 
   /// On a CPU, keeps freed tensors' memory for reuse, as libtorch does on CUDA. That spares each
   /// step its page faults. It affects the whole process for good, unless the program has installed
@@ -68,6 +144,8 @@ class ShardOptions {
 
   std::vector<UnitPredicate> predicates_;
   std::vector<std::shared_ptr<torch::nn::Module>> listed_;
+  std::vector<std::string> patterns_;
+  std::vector<std::pair<std::string, UnitOptions>> overrides_;
 };
 
 }  // namespace lockstep

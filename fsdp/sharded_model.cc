@@ -1,6 +1,7 @@
 #include "lockstep/fsdp/sharded_model.h"
 
 #include <cmath>
+#include <map>
 #include <set>
 #include <utility>
 
@@ -10,16 +11,83 @@
 #include "lockstep/fsdp/model_access.h"
 #include "lockstep/fsdp/module_tree.h"
 #include "lockstep/fsdp/raw_access.h"
+#include "lockstep/fsdp/recorder.h"
+#include "lockstep/fsdp/summary.h"
 
 namespace lockstep {
 
+namespace {
+
+using internal::Engine;
 using internal::Runtime;
+
+void set_prefetch(Engine& engine, internal::Direction direction, const std::string& path,
+                  const std::vector<std::string>& next) {
+  std::vector<int> units;
+  for (const std::string& follower : next) units.push_back(engine.layout().unit_at(follower));
+  const Runtime::Lock lock(engine.runtime());
+  engine.pager().set_prefetch({direction, engine.layout().unit_at(path)}, std::move(units));
+}
+
+// Keeps a model's units from being evicted.
+class Hold {
+ public:
+  explicit Hold(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) { add(1); }
+  Hold(const Hold&) = delete;
+  Hold& operator=(const Hold&) = delete;
+  ~Hold() {
+    try {
+      add(-1);
+    } catch (const WorldError&) {  // NOLINT(bugprone-empty-catch)
+      // The next call will throw it again.
+    }
+  }
+
+ private:
+  void add(int holds) {
+    const Runtime::Lock lock(engine_->runtime());
+    engine_->pager().add_holds(holds);
+  }
+
+  std::shared_ptr<Engine> engine_;
+};
+
+// Each of `sources` with its namesake among `targets`. Throws unless all have one of their shape.
+std::vector<std::pair<at::Tensor, at::Tensor>> pair_up(
+    const std::vector<internal::NamedTensor>& sources,
+    const std::vector<internal::NamedTensor>& targets) {
+  std::map<std::string, at::Tensor> by_name;
+  for (const auto& [name, tensor] : targets) by_name.emplace(name, tensor);
+  std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
+  for (const auto& [name, source] : sources) {
+    const at::Tensor& target = by_name[name];
+    if (!target.defined() || target.sizes() != source.sizes() || internal::is_paged(target)) {
+      throw Error(c10::str("snapshot_into needs an unsharded module with '", name, "' of shape ",
+                           source.sizes()));
+    }
+    pairs.emplace_back(source, target);
+  }
+  return pairs;
+}
+
+ShardedModel shard(internal::ModuleNode tree, const World& world, const ShardOptions& options,
+                   CallSite site) {
+  const internal::UnitPlan plan = internal::plan_units(std::move(tree), options);
+  for (const at::Tensor& ignored : options.ignored_parameters()) internal::materialize(ignored);
+  return internal::ModelAccess::make(world, Engine::create(world, plan, options, site));
+}
+
+}  // namespace
 
 UnshardScope::UnshardScope(std::unique_ptr<internal::RawAccess> access)
     : access_(std::move(access)) {}
 UnshardScope::UnshardScope(UnshardScope&& other) noexcept = default;
 UnshardScope& UnshardScope::operator=(UnshardScope&& other) noexcept = default;
 UnshardScope::~UnshardScope() = default;
+
+void UnshardScope::wait() {
+  if (access_) access_->wait();
+}
 
 ShardedModel::ShardedModel(World world, std::shared_ptr<internal::Engine> engine)
     : world_(std::move(world)), engine_(std::move(engine)) {}
@@ -53,6 +121,35 @@ void ShardedModel::set_requires_gradient_sync(bool sync) const {
   engine_->tracker().set_requires_sync(sync);
 }
 
+void ShardedModel::set_requires_all_reduce(bool all_reduce) const {
+  using Reach = internal::Reducer::Reach;
+  const Runtime::Lock lock(engine_->runtime());
+  engine_->tracker().set_reach(all_reduce ? Reach::kEveryRank : Reach::kThisReplica);
+}
+
+void ShardedModel::set_reshard_after_backward(bool reshard) const {
+  const Runtime::Lock lock(engine_->runtime());
+  engine_->pager().set_reshard_after_backward(reshard);
+}
+
+void ShardedModel::set_forward_prefetch(const std::string& path,
+                                        const std::vector<std::string>& next) const {
+  set_prefetch(*engine_, internal::Direction::kForward, path, next);
+}
+
+void ShardedModel::set_backward_prefetch(const std::string& path,
+                                         const std::vector<std::string>& next) const {
+  set_prefetch(*engine_, internal::Direction::kBackward, path, next);
+}
+
+void ShardedModel::set_gradient_divide_factor(std::optional<double> factor, CallSite site) const {
+  if (factor && (!std::isfinite(*factor) || *factor <= 0)) {
+    throw Error(absl::StrCat("a gradient divide factor must be positive, not ", *factor));
+  }
+  const Runtime::Lock lock = engine_->runtime().enter();
+  engine_->set_divide_factor(factor, site);
+}
+
 void ShardedModel::sync_gradients(CallSite site) const {
   const Runtime::Lock lock = engine_->runtime().enter();
   engine_->sync_gradients(site);
@@ -83,10 +180,52 @@ void ShardedModel::zero_grad(CallSite site) const {
 
 UnshardScope ShardedModel::unshard() const { return unshard(parameters()); }
 
-// A member, so that the caller shows that the model is alive.
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
 UnshardScope ShardedModel::unshard(const std::vector<at::Tensor>& parameters) const {
+  UnshardScope scope = unshard_async(parameters);
+  scope.wait();
+  return scope;
+}
+
+UnshardScope ShardedModel::unshard_async(const std::vector<at::Tensor>& parameters) const {
+  engine_->runtime().check();
   return UnshardScope(std::make_unique<internal::RawAccess>(parameters));
+}
+
+KeepGatheredScope ShardedModel::keep_gathered() const {
+  return KeepGatheredScope(std::make_shared<Hold>(engine_));
+}
+
+void ShardedModel::reshard() const {
+  const Runtime::Lock lock(engine_->runtime());
+  engine_->pager().evict_all();
+  engine_->context().pool.trim();
+}
+
+at::Tensor ShardedModel::full_parameter(const at::Tensor& parameter) const {
+  const int index = engine_->layout().index_of(parameter, "full_parameter");
+  internal::check_thread(engine_->runtime());
+  const Runtime::Lock lock(engine_->runtime());
+  return engine_->layout().parameters[index].shaped(engine_->fetch(index));
+}
+
+at::Tensor ShardedModel::full_gradient(const at::Tensor& parameter, CallSite site) const {
+  const int index = engine_->layout().index_of(parameter, "full_gradient");
+  const Runtime::Lock lock = engine_->runtime().enter();
+  return engine_->full_gradient(index, site);
+}
+
+void ShardedModel::snapshot_into(torch::nn::Module& plain) const {
+  std::vector<internal::NamedTensor> own;
+  for (const auto& parameter : engine_->layout().parameters)
+    own.push_back({parameter.name, parameter.tensor});
+  const auto sharded = pair_up(own, internal::parameters_of(plain));
+  const auto ignored = pair_up(engine_->ignored(), internal::parameters_of(plain));
+  const auto buffers = pair_up(engine_->buffers(), internal::buffers_of(plain));
+  const c10::AutoGradMode no_grad(false);
+  for (const auto& [source, target] : sharded) target.copy_(full_parameter(source));
+  for (const auto& pairs : {ignored, buffers}) {
+    for (const auto& [source, target] : pairs) target.copy_(source);
+  }
 }
 
 std::vector<at::Tensor> ShardedModel::parameters() const {
@@ -100,17 +239,16 @@ ShardStats ShardedModel::stats() const {
   return engine_->stats();
 }
 
+std::string ShardedModel::summary() const { return internal::summarize(engine_->context()); }
+
 ShardedModel fully_shard(torch::nn::Module& module, const World& world, const ShardOptions& options,
                          CallSite site) {
-  if (options.min_unit_elements().value_or(1) < 1) {
-    throw Error("ShardOptions::min_unit_elements must be at least 1");
-  }
-  if (options.gather_budget_bytes().value_or(0) < 0) {
-    throw Error("ShardOptions::gather_budget_bytes cannot be negative");
-  }
-  const internal::UnitPlan plan =
-      internal::plan_units(internal::module_tree(module, options), options.min_unit_elements());
-  return internal::ModelAccess::make(world, internal::Engine::create(world, plan, options, site));
+  return shard(internal::module_tree(module, options), world, options, site);
+}
+
+ShardedModel fully_shard(torch::jit::Module& module, const World& world,
+                         const ShardOptions& options, CallSite site) {
+  return shard(internal::module_tree(module, options), world, options, site);
 }
 
 }  // namespace lockstep

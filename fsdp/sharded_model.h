@@ -3,12 +3,19 @@
 #include <ATen/core/Tensor.h>
 
 #include <memory>
+#include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "lockstep/collectives/call_site.h"
 #include "lockstep/collectives/world.h"
 #include "lockstep/fsdp/shard_options.h"
 #include "lockstep/fsdp/shard_stats.h"
+
+namespace torch::jit {
+struct Module;
+}  // namespace torch::jit
 
 namespace lockstep {
 
@@ -30,11 +37,31 @@ class [[nodiscard]] UnshardScope {
   UnshardScope& operator=(const UnshardScope&) = delete;
   ~UnshardScope();
 
+  /// After unshard_async(), waits for the parameters, and only then allows direct access.
+  void wait();
+
  private:
   friend class ShardedModel;
   explicit UnshardScope(std::unique_ptr<internal::RawAccess> access);
 
   std::unique_ptr<internal::RawAccess> access_;
+};
+
+/// While it lives, no unit of a model is evicted once it has been gathered, so that generation or a
+/// rollout gathers each only once. A step still drops them all.
+class [[nodiscard]] KeepGatheredScope {
+ public:
+  KeepGatheredScope(KeepGatheredScope&&) noexcept = default;
+  KeepGatheredScope& operator=(KeepGatheredScope&&) noexcept = default;
+  KeepGatheredScope(const KeepGatheredScope&) = delete;
+  KeepGatheredScope& operator=(const KeepGatheredScope&) = delete;
+  ~KeepGatheredScope() = default;
+
+ private:
+  friend class ShardedModel;
+  explicit KeepGatheredScope(std::shared_ptr<void> hold) : hold_(std::move(hold)) {}
+
+  std::shared_ptr<void> hold_;
 };
 
 /// The sharded state of a module. A cheap handle: keep it, a copy or its optimizer for as long as
@@ -57,6 +84,24 @@ class ShardedModel {
   /// was kept. Not collective.
   void set_requires_gradient_sync(bool sync) const;
 
+  /// With false, backward reduces gradients among the ranks that share one copy of the model, but
+  /// not between replicas. A later backward with true, or else the step, makes up for it. Not
+  /// collective.
+  void set_requires_all_reduce(bool all_reduce) const;
+
+  /// With false, the end of a backward evicts nothing, which saves gathers when accumulating. Not
+  /// collective.
+  void set_reshard_after_backward(bool reshard) const;
+
+  /// When the unit at `path` is reached, prefetches the units at `next`, in that order and
+  /// regardless of the budget, in place of whichever came next last time. Not collective.
+  void set_forward_prefetch(const std::string& path, const std::vector<std::string>& next) const;
+  void set_backward_prefetch(const std::string& path, const std::vector<std::string>& next) const;
+
+  /// Collective. Divides the gradients of plain backwards by `factor`, not by a number of ranks.
+  void set_gradient_divide_factor(std::optional<double> factor,
+                                  CallSite site = CallSite::current()) const;
+
   /// Collective. Finishes reducing all gradients. Clipping and stepping do this by themselves.
   void sync_gradients(CallSite site = CallSite::current()) const;
 
@@ -76,10 +121,28 @@ class ShardedModel {
   UnshardScope unshard() const;
   UnshardScope unshard(const std::vector<at::Tensor>& parameters) const;
 
-  /// The module's parameters, tied ones once.
+  /// The same, but it only starts the gathers. Operators may use the parameters at once.
+  UnshardScope unshard_async(const std::vector<at::Tensor>& parameters) const;
+
+  /// Not collective.
+  KeepGatheredScope keep_gathered() const;
+  /// Evicts every unit that no UnshardScope holds. Not collective.
+  void reshard() const;
+
+  /// A copy of a parameter's master values, which mixed precision has not rounded. Not collective.
+  at::Tensor full_parameter(const at::Tensor& parameter) const;
+  /// Collective. A copy of the gradient that the next step would use, or an undefined tensor.
+  at::Tensor full_gradient(const at::Tensor& parameter, CallSite site = CallSite::current()) const;
+  /// Copies the master values and this rank's buffers, by name, into an unsharded module of the
+  /// same architecture, on any device. Other threads may then use that one. Not collective.
+  void snapshot_into(torch::nn::Module& plain) const;
+
+  /// The module's parameters, tied ones once, without ignored ones.
   std::vector<at::Tensor> parameters() const;
   const World& world() const { return world_; }
   ShardStats stats() const;
+  /// A table of the units, their dtypes and the bytes that this rank holds for each.
+  std::string summary() const;
 
  private:
   friend class internal::ModelAccess;
@@ -92,6 +155,11 @@ class ShardedModel {
 /// Collective. Shards `module` in place, and moves it to world.device(). Every rank must have built
 /// the same architecture; all then hold rank 0's parameters and buffers.
 [[nodiscard]] ShardedModel fully_shard(torch::nn::Module& module, const World& world,
+                                       const ShardOptions& options = {},
+                                       CallSite site = CallSite::current());
+
+/// Collective. The same, for a TorchScript module. Choose its units by name or by size.
+[[nodiscard]] ShardedModel fully_shard(torch::jit::Module& module, const World& world,
                                        const ShardOptions& options = {},
                                        CallSite site = CallSite::current());
 

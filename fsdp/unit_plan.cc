@@ -1,12 +1,16 @@
 #include "lockstep/fsdp/unit_plan.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/options_access.h"
 #include "lockstep/fsdp/paged_storage.h"
 
 namespace lockstep::internal {
@@ -134,10 +138,56 @@ std::string describe(const char* kind, const NamedTensor& named) {
   return c10::str(kind, " '", named.name, "' ", named.tensor.scalar_type(), named.tensor.sizes());
 }
 
+// Returns whether any submodule matched.
+bool pick(ModuleNode& node, const std::string& pattern) {
+  bool matched = path_matches(pattern, node.path);
+  node.is_unit |= matched;
+  for (ModuleNode& child : node.children) matched |= pick(child, pattern);
+  return matched;
+}
+
+bool holds(const std::vector<NamedTensor>& list, const at::Tensor& tensor) {
+  return std::ranges::any_of(list,
+                             [&](const NamedTensor& one) { return one.tensor.is_same(tensor); });
+}
+
+void leave_out(ModuleNode& node, const at::Tensor& tensor, std::vector<NamedTensor>& left_out) {
+  std::erase_if(node.parameters, [&](const NamedTensor& parameter) {
+    if (parameter.tensor.is_same(tensor)) left_out.push_back(parameter);
+    return parameter.tensor.is_same(tensor);
+  });
+  for (ModuleNode& child : node.children) leave_out(child, tensor, left_out);
+}
+
 }  // namespace
 
-UnitPlan plan_units(const ModuleNode& root, std::optional<std::int64_t> min_unit_elements) {
-  UnitPlan plan = Planner(root, min_unit_elements).take();
+std::string join_path(const std::string& path, const std::string& name) {
+  return path.empty() ? name : absl::StrCat(path, ".", name);
+}
+
+bool path_matches(const std::string& pattern, const std::string& path) {
+  if (pattern.empty() || path.empty()) return pattern == path;
+  const auto as_file = [](const std::string& text) {
+    return absl::StrReplaceAll(text, {{".", "/"}});
+  };
+  return fnmatch(as_file(pattern).c_str(), as_file(path).c_str(), FNM_PATHNAME) == 0;
+}
+
+UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
+  if (options.min_unit_elements().value_or(1) < 1)
+    throw Error("min_unit_elements must be at least 1");
+  for (const std::string& pattern : OptionsAccess::patterns(options)) {
+    if (pick(root, pattern)) continue;
+    throw Error(absl::StrCat("the pattern '", pattern, "' of units_named matches no submodule"));
+  }
+  std::vector<NamedTensor> ignored;
+  for (const at::Tensor& tensor : options.ignored_parameters()) {
+    leave_out(root, tensor, ignored);
+    if (holds(ignored, tensor)) continue;
+    throw Error("ignored_parameters holds a tensor that is no parameter of the model");
+  }
+  UnitPlan plan = Planner(root, options.min_unit_elements()).take();
+  plan.ignored = std::move(ignored);
   if (plan.parameters.empty()) throw Error("cannot shard a module that has no parameters");
   return plan;
 }

@@ -10,9 +10,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <vector>
+
+#include "lockstep/fsdp/shard_options.h"
 
 namespace lockstep::internal {
 
@@ -43,10 +44,14 @@ struct UnitPlan {
   // In the module's own order, each once.
   std::vector<at::Tensor> parameters;
   std::vector<NamedTensor> buffers;
+  std::vector<NamedTensor> ignored;
 };
 
+std::string join_path(const std::string& path, const std::string& name);
+bool path_matches(const std::string& pattern, const std::string& path);
+
 // Throws if the module cannot be sharded.
-UnitPlan plan_units(const ModuleNode& root, std::optional<std::int64_t> min_unit_elements);
+UnitPlan plan_units(ModuleNode root, const ShardOptions& options);
 
 // A line per tensor, with everything that ranks must have in common.
 std::vector<std::string> describe(const UnitPlan& plan);

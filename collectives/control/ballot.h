@@ -17,7 +17,12 @@ namespace lockstep::internal {
 using ParticipantId = std::uint32_t;
 
 enum class Direction : std::uint32_t { kForward, kBackward };
-enum class Action : std::uint32_t { kGather, kReduce };
+enum class Action : std::uint32_t {
+  kGather,               // A unit.
+  kReduce,               // A flat's gradients.
+  kReduceWithinReplica,  // The same, leaving the sum over replicas for later.
+  kFetch,                // One parameter's master values.
+};
 
 // A collective that one rank needs and any other can serve. The fields are in order of precedence.
 // The least request runs first, so ranks that are behind catch up and then share collectives.

@@ -58,6 +58,12 @@ class Sequencer {
 
   // All ranks must add participants in the same order: inside a meeting that needs everyone.
   ParticipantId add(std::shared_ptr<Participant> participant);
+  // For one that keeps the world alive, and so cannot be owned by it. It must remove() itself.
+  ParticipantId add_borrowed(Participant& participant) {
+    return add(std::shared_ptr<Participant>(std::shared_ptr<void>(), &participant));
+  }
+  // Throws if this rank has dropped it.
+  std::shared_ptr<Participant> find(ParticipantId id, const std::string& needed_for);
   // This rank is done with the participant. It goes on serving until all ranks have said so.
   void release(ParticipantId id) { released_.insert(id); }
   // Drops the participant at once. A meeting that it would have to attend fails the world.
@@ -90,7 +96,6 @@ class Sequencer {
   void serve(const Request& request);
   void hold(const Meeting& meeting, absl::FunctionRef<void()> body);
   void run_agreed(absl::FunctionRef<void()> work);
-  std::shared_ptr<Participant> find(ParticipantId id, const std::string& needed_for);
 
   Channel& channel_;
   Monitor& monitor_;

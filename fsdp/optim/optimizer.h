@@ -78,6 +78,7 @@ class Optimizer : public torch::optim::Optimizer {
 
  private:
   friend class AdamW;
+  friend class GradScaler;
 
   using RuleBuilder = std::function<std::unique_ptr<internal::UpdateRule>(const ParamGroups&)>;
   Optimizer(const ShardedModel& model, const ParamGroups& groups,

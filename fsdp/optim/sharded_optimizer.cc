@@ -25,10 +25,8 @@ ShardedOptimizer::ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& group
                              ", with groups of ", absl::StrJoin(group_sizes_, ", "), " parameters"),
                          .needs_everyone = true};
   Sequencer& sequencer = engine_->runtime().sequencer();
-  sequencer.meet(creation, site, [&](const RankSet& /*active*/) {
-    // The sequencer does not own this, which would keep the world alive from within.
-    id_ = sequencer.add(std::shared_ptr<Participant>(std::shared_ptr<void>(), this));
-  });
+  sequencer.meet(creation, site,
+                 [&](const RankSet& /*active*/) { id_ = sequencer.add_borrowed(*this); });
 }
 
 ShardedOptimizer::~ShardedOptimizer() {

@@ -36,6 +36,9 @@ class ShardedOptimizer final : public Participant {
   void set_schedule(Schedule schedule) { schedule_ = std::move(schedule); }
   double schedule_factor() const;
   std::int64_t step_count() const { return step_count_; }
+  ParticipantId id() const { return id_; }
+  Engine& engine() const { return *engine_; }
+  const std::vector<int>& parameters() const { return parameters_; }
 
   void attend(const Meeting& meeting, const RankSet& active) override;
 

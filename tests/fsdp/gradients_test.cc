@@ -215,19 +215,19 @@ TEST(Gradients, WeightsDoNotPileUpOnParametersThatNoBackwardReaches) {
 TEST(Gradients, AnEmbeddingsGradientLooksDenseToWhoeverSeesIt) {
   check(
       [](const TestModel& model, std::uint64_t seed) {
-        const at::Tensor table = model.parameter("embed.weight");
+        const at::Tensor table = model.parameter("0.weight");
         const at::Tensor rows =
             at::arange(4, table.options().dtype(at::kLong).requires_grad(false));
         const auto loss = [&] { return at::embedding(table, rows, /*padding_idx=*/2).sin().sum(); };
-        loss().backward();
         EXPECT_FALSE(torch::autograd::grad({loss()}, {table})[0].is_sparse());
+        loss().backward();
         if (seed < 200) return;
         const unsigned hook =
             table.register_hook([](const at::Tensor& grad) { return grad.cos(); });
         loss().backward();
         table.remove_hook(hook);
       },
-      make_tied);
+      [] { return make_mlp(); });
 }
 
 // Gives two elements that lie on different ranks' shards these gradients.

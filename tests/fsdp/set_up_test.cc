@@ -81,6 +81,47 @@ TEST(FullyShard, RefusesWhatCannotWorkAndChangesNothing) {
   });
 }
 
+TEST(FullyShard, RefusesContradictoryOptionsByName) {
+  on_ranks(4, [](const World& world) {
+    const TestModel model = make_mlp();
+    const auto expect_refused = [&](const ShardOptions& options, const std::string& message) {
+      EXPECT_THAT([&] { (void)fully_shard(*model.module, world, options); }, throws(message));
+    };
+    EXPECT_THAT([&] { Mesh(world, {{"replicate", 3}, {"shard"}}); },
+                throws("(replicate=3, shard=-1) does not divide a world of size 4"));
+    EXPECT_THAT([&] { Mesh(world, {{"shard", 2}}); }, throws("does not divide"));
+    EXPECT_THAT([&] { Mesh(world, {{"a", 2}, {"a", 2}}); }, throws("different name"));
+    EXPECT_THAT([&] { Mesh(world, {{"a"}, {"b"}}); }, throws("only one may be -1"));
+    const auto with = [](Strategy strategy) { return ShardOptions().strategy(strategy); };
+    expect_refused(ShardOptions().mesh(Mesh(world, {{"tensor", 2}, {"shard", 2}})), "not 'tensor'");
+    expect_refused(with(Strategy::kDdp).mesh(Mesh(world, {{"shard"}})), "DDP shards nothing");
+    expect_refused(with(Strategy::kZero2).reshard_after_forward(true),
+                   "reshard_after_forward(true) contradicts the strategy ZeRO-2");
+    expect_refused(with(Strategy::kZero1).gather_budget_bytes(1),
+                   "gather_budget_bytes contradicts");
+    expect_refused(with(Strategy::kDdp).custom_all_gather([](const auto&, const auto&) {}),
+                   "custom_all_gather");
+    expect_refused(ShardOptions().reshard_group_size(3), "does not divide the 4 ranks");
+    expect_refused(ShardOptions().reshard_group_size(2).reshard_after_forward(false),
+                   "contradicts");
+    expect_refused(ShardOptions().mixed_precision(MixedPrecisionPolicy().param_dtype(at::kInt)),
+                   "param_dtype must be");
+    expect_refused(ShardOptions().units_named("h.*"), "'h.*' of units_named matches no");
+    expect_refused(ShardOptions().unit_options("1", {}), "'1' of unit_options matches no unit");
+    expect_refused(ShardOptions().ignored_parameters({at::ones({1})}), "no parameter of the model");
+    EXPECT_THAT([&] { GradScaler(world, GradScalerOptions().backoff_factor(2)); },
+                throws("backoff_factor"));
+  });
+}
+
+TEST(FullyShard, RanksMustChooseTheSameStrategy) {
+  expect_all_fail(2, {"rank 0 has ZeRO-3 (shards: 2, replicas: 1) where rank 1 has DDP"},
+                  [](const World& world) {
+                    const auto strategy = world.rank() == 0 ? Strategy::kZero3 : Strategy::kDdp;
+                    (void)fully_shard(*make_mlp().module, world, ShardOptions().strategy(strategy));
+                  });
+}
+
 TEST(FullyShard, NamesTheFirstDifferenceBetweenRanksModels) {
   const auto check = [](const ModelFactory& odd_one, const std::string& difference) {
     expect_all_fail(3, {"ranks built different models", difference}, [&](const World& world) {

@@ -14,7 +14,11 @@ void exercise_every_edge(const World& world) {
   {
     const Trained trained = expect_parity(
         world, {.model = [] { return make_mlp(4); }, .epochs = {make_epoch({3, 1})}, .clip = 1});
-    // Rank 1 only serves this, so nothing else makes it wait before the model is freed.
+    Optimizer optimizer = make_optimizer(OptimizerKind::kSgd, trained.sharded);
+    trained.model.loss({}).backward();
+    // Rank 1 only serves these, so nothing else makes it wait before the step, or before the free.
+    if (world.rank() == 0) trained.model.loss({});
+    optimizer.step();
     if (world.rank() == 0) trained.model.loss({});
   }
   world.barrier();

@@ -60,7 +60,7 @@ TEST(Sampler, KeepsTheOrderThatStoredPositionsReferTo) {
   on_ranks(1, [](const World& world) {
     DistributedSampler sampler(8, world, SamplerOptions().seed(5));
     sampler.seek({.epoch = 2});
-    EXPECT_THAT(*sampler.next(8), ::testing::ElementsAre(0, 1, 2, 3, 4, 5, 6, 7));
+    EXPECT_THAT(*sampler.next(8), ::testing::ElementsAre(7, 0, 6, 5, 2, 4, 3, 1));
     EXPECT_THAT([&] { sampler.seek({0, 9}); }, throws("dataset that has 8"));
   });
 }

@@ -81,8 +81,16 @@ Scenario random_scenario(std::uint64_t seed, int ranks) {
   scenario.epochs[0][dice.below(ranks)].push_back({{dice.seed()}});  // So that something trains.
   if (dice.one_in(2)) scenario.clip = 0.5;
   if (dice.one_in(2)) scenario.schedule = cosine_schedule(2, 8, 0.1);
-  scenario.configure = [budget = dice.below(4) * 1000](ShardOptions& options) {
+  const auto strategy = dice.one_in(2) ? Strategy::kZero3 : static_cast<Strategy>(dice.below(4));
+  if (strategy != Strategy::kDdp && ranks % 2 == 0 && dice.one_in(3)) scenario.replicas = 2;
+  scenario.all_reduce_last_only = dice.one_in(2);
+  const bool has_halves = ranks / scenario.replicas % 2 == 0;
+  scenario.configure = [strategy, budget = dice.below(4) * 1000,
+                        reshards = has_halves && dice.one_in(3)](ShardOptions& options) {
+    options.strategy(strategy);
+    if (strategy != Strategy::kZero3) return;
     if (budget > 0) options.gather_budget_bytes(budget);
+    if (reshards) options.reshard_group_size(2);
   };
   scenario.in_each_step = [seed, epochs = scenario.epochs](const World& world, std::size_t epoch,
                                                            std::size_t step) {

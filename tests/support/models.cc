@@ -4,6 +4,8 @@
 #include <torch/nn.h>
 
 #include "lockstep/examples/transformer/gpt2.h"
+#include "lockstep/fsdp/paged_storage.h"
+#include "lockstep/fsdp/recompute.h"
 
 namespace lockstep::testing {
 namespace {
@@ -65,6 +67,8 @@ at::Tensor TestModel::parameter(const std::string& name) const {
 void TestModel::zero_grad(bool set_to_none) const { module->zero_grad(set_to_none); }
 void TestModel::move_to(c10::Device device) const { module->to(device); }
 
+void TestModel::convert_to(at::ScalarType dtype) const { module->to(dtype); }
+
 at::Tensor random_values(at::IntArrayRef sizes, std::uint64_t seed) {
   return torch::randn(sizes, at::detail::createCPUGenerator(seed), at::kDouble);
 }
@@ -117,6 +121,45 @@ TestModel make_mlp(int depth, int width) {
   return finish(net, children(), [=](const Batch& batch, const Input& input) mutable {
     at::Tensor x = input({batch.items, width});
     for (nn::Linear& layer : layers) x = layer(x).tanh() + x;
+    return x;
+  });
+}
+
+TestModel make_residual(bool recompute) {
+  const auto net = std::make_shared<Container>();
+  auto first = net->linear("first");
+  std::vector<std::function<at::Tensor(const at::Tensor&)>> blocks;
+  for (const char* name : {"0", "1", "2"}) {
+    const auto block = net->child(name);
+    auto norm = block->add("norm", nn::LayerNorm(nn::LayerNormOptions({kWidth})));
+    auto linear = block->linear("linear");
+    blocks.emplace_back([=](const at::Tensor& x) mutable { return x + linear(norm(x)).tanh(); });
+  }
+  return finish(net, ShardOptions().units_named("[0-9]"),
+                [=](const Batch& batch, const Input& input) mutable {
+                  const bool sharded = internal::is_paged(first->weight);
+                  at::Tensor x = input({batch.items, kWidth});
+                  x = first(sharded ? x : x.to(first->weight.dtype()));
+                  for (const auto& block : blocks) {
+                    x = sharded && recompute ? lockstep::recompute(block, x) : block(x);
+                  }
+                  return x;
+                });
+}
+
+TestModel make_lora(int depth) {
+  constexpr std::int64_t kWide = 64;
+  const auto net = std::make_shared<Container>();
+  std::vector<std::array<at::Tensor, 3>> blocks;
+  for (int i = 0; i < depth; ++i) {
+    const auto block = net->child(std::to_string(i));
+    blocks.push_back({block->register_parameter("down", torch::randn({kWide, 2}) / 8),
+                      block->register_parameter("up", torch::randn({2, kWide}) / 8),
+                      block->register_parameter("base", torch::randn({kWide, kWide}) / 8, false)});
+  }
+  return finish(net, children(), [=](const Batch& batch, const Input& input) {
+    at::Tensor x = input({batch.items, kWide});
+    for (const auto& [down, up, base] : blocks) x = (x.mm(base) + x.mm(down).mm(up)).tanh();
     return x;
   });
 }

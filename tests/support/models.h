@@ -33,6 +33,7 @@ struct TestModel {
   at::Tensor parameter(const std::string& name) const;
   void zero_grad(bool set_to_none = true) const;
   void move_to(c10::Device device) const;
+  void convert_to(at::ScalarType dtype) const;
 };
 
 // Each draws its weights from libtorch's global generator.
@@ -45,6 +46,11 @@ TestModel make_lstm();
 TestModel make_convolutional();
 // Linear layers "0", "1", ..., a unit each, and no root.
 TestModel make_mlp(int depth = 3, int width = 8);
+// An input layer in the root, and residual blocks "0", "1", "2" with a LayerNorm. While it is not
+// sharded, it casts its input as a MixedPrecisionPolicy would and recomputes nothing.
+TestModel make_residual(bool recompute = false);
+// Frozen blocks with trainable low-rank adapters.
+TestModel make_lora(int depth);
 // Parameters of shapes [], [1], [3], [5, 7] and [0].
 TestModel make_odd_shapes();
 // Uses a block twice, and a unit returns a view that the caller adds to in place.

@@ -63,6 +63,26 @@ struct ReferenceRun {
   std::int64_t steps = 0;
 };
 
+// For fp16. It is never changed, as nothing here overflows.
+double loss_scale(const Scenario& scenario) { return scenario.compute_dtype == at::kHalf ? 16 : 1; }
+
+void reference_backward(const Scenario& scenario, const TestModel& model, const Batch& batch) {
+  if (!scenario.compute_dtype) {
+    model.loss(batch).backward();
+    return;
+  }
+  const std::vector<at::Tensor> masters = model.parameters();
+  const TestModel rounded = scenario.model();
+  rounded.move_to(masters.front().device());
+  rounded.convert_to(*scenario.compute_dtype);
+  const std::vector<at::Tensor> copies = rounded.parameters();
+  for (std::size_t i = 0; i < masters.size(); ++i) copies[i].detach().copy_(masters[i].detach());
+  (rounded.loss(batch) * loss_scale(scenario)).backward();
+  for (std::size_t i = 0; i < masters.size(); ++i) {
+    masters[i].backward(copies[i].grad().to(at::kDouble) / loss_scale(scenario));
+  }
+}
+
 // Returns what the summed gradients are to be divided by.
 double accumulate_step(const Scenario& scenario, const TestModel& model, const Epoch& epoch,
                        std::size_t step) {
@@ -72,7 +92,7 @@ double accumulate_step(const Scenario& scenario, const TestModel& model, const E
     if (step >= windows.size() || windows[step].empty()) continue;
     ++contributors;
     for (const Batch& batch : windows[step]) {
-      model.loss(batch).backward();
+      reference_backward(scenario, model, batch);
       weight += static_cast<double>(batch.items);
     }
   }
@@ -160,18 +180,33 @@ Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
 
 void expect_same_weights(const TestModel& actual, const TestModel& expected, double tolerance) {
   for (const std::string& name : expected.parameter_names()) {
-    EXPECT_TRUE(is_close(actual.parameter(name), expected.parameter(name), tolerance)) << name;
+    // A copy into double gets the master values, whatever the parameter computes in.
+    const torch::NoGradGuard no_grad;
+    const at::Tensor wanted = expected.parameter(name);
+    EXPECT_TRUE(is_close(at::empty_like(wanted).copy_(actual.parameter(name)), wanted, tolerance))
+        << name;
   }
 }
 
 Trained expect_parity(const World& world, const Scenario& scenario) {
-  auto [plain, model, sharded] = make_twins(world, scenario.model, scenario.configure);
+  auto [plain, model, sharded] = make_twins(world, scenario.model, [&](ShardOptions& options) {
+    if (scenario.replicas > 1)
+      options.mesh(Mesh(world, {{"replicate", scenario.replicas}, {"shard"}}));
+    if (scenario.compute_dtype) {
+      options.mixed_precision(
+          MixedPrecisionPolicy().param_dtype(scenario.compute_dtype).reduce_dtype(at::kDouble));
+    }
+    if (scenario.configure) scenario.configure(options);
+  });
   const at::Tensor start = plain.parameters().front().detach().clone();
   const ReferenceRun reference = run_reference(scenario, plain);
   EXPECT_TRUE(reference.steps == 0 || !start.equal(plain.parameters().front()));
 
   Optimizer optimizer = make_optimizer(scenario.optimizer, sharded);
   if (scenario.schedule) optimizer.set_schedule(scenario.schedule);
+  GradScaler scaler(
+      world,
+      GradScalerOptions().init_scale(loss_scale(scenario)).enabled(loss_scale(scenario) != 1));
   for (std::size_t epoch = 0; epoch < scenario.epochs.size(); ++epoch) {
     Join join(world,
               JoinOptions().divide_by_initial_world_size(scenario.divisor == Divisor::kWorldSize));
@@ -185,9 +220,10 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
         }
       };
       for (const Batch& batch : windows[step]) {
-        sharded.set_requires_gradient_sync(!scenario.sync_last_only ||
-                                           &batch == &windows[step].back());
-        const at::Tensor loss = model.loss(batch);
+        const bool is_last = &batch == &windows[step].back();
+        sharded.set_requires_gradient_sync(is_last || !scenario.sync_last_only);
+        sharded.set_requires_all_reduce(is_last || !scenario.all_reduce_last_only);
+        const at::Tensor loss = scaler.scale(model.loss(batch));
         visit_once();
         if (scenario.divisor == Divisor::kWeight) {
           sharded.backward(loss, static_cast<double>(batch.items));
@@ -197,11 +233,13 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
       }
       visit_once();
       if (scenario.clip) {
+        scaler.unscale_(optimizer);
         const double expected = reference.norms[epoch][step];
         EXPECT_NEAR(sharded.clip_grad_norm_(*scenario.clip).item<double>(), expected,
                     10 * scenario.tolerance * (1 + expected));
       }
-      optimizer.step();
+      scaler.step(optimizer);
+      scaler.update();
     }
     join.finish();
   }

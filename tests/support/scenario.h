@@ -33,6 +33,10 @@ struct Scenario {
   std::optional<double> clip{};
   Schedule schedule{};
   bool sync_last_only = false;  // Of a window's backwards.
+  bool all_reduce_last_only = false;
+  int replicas = 1;
+  // The reference computes gradients on a copy in this dtype. Both sides sum them in double.
+  std::optional<at::ScalarType> compute_dtype{};
   double tolerance = 1e-9;
   // Adjusts the model's own choice of units.
   std::function<void(ShardOptions&)> configure{};

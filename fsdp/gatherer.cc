@@ -1,0 +1,88 @@
+#include "lockstep/fsdp/gatherer.h"
+
+#include <utility>
+
+#include "lockstep/fsdp/group_view.h"
+#include "lockstep/kernels/kernels.h"
+#include "lockstep/offload/memory.h"
+
+namespace lockstep::internal {
+namespace {
+
+void gather(Transport& group, const at::Tensor& whole, const at::Tensor& mine,
+            const CustomCollective& custom) {
+  const at::Tensor place = group.part(whole, group.rank());
+  if (place.dtype() == mine.dtype()) {
+    place.copy_(mine);
+  } else {
+    kernels::cast(place, mine);
+  }
+  if (custom) {
+    custom(whole, GroupView(group, Stream::kGather));
+  } else {
+    group.all_gather(Stream::kGather, whole);
+  }
+}
+
+}  // namespace
+
+Gatherer::Gatherer(ModelContext& context)
+    : context_(context), resharded_(context.layout.flats.size()) {
+  for (int index = 0; index < context.layout.flat_count(); ++index) {
+    const Flat& flat = context.layout.flats[index];
+    const std::vector<int>& ranks = context.settings.units[flat.unit].reshard_ranks;
+    if (ranks.empty()) continue;
+    Transport& group = context.runtime.group(ranks);
+    resharded_[index] = {
+        &group, allocate(flat.numel / group.size(), flat.compute_dtype, context.runtime.device())};
+  }
+}
+
+at::Tensor Gatherer::launch(int index) {
+  const Flat& flat = context_.layout.flats[index];
+  if (flat.is_its_own_shard()) return flat.shard;
+  at::Tensor whole = context_.pool.acquire(flat.numel, flat.compute_dtype, Stream::kGather);
+  const Resharded before = resharded_[index];
+  resharded_[index].valid = before.group != nullptr;
+  Uses uses{.reads = {flat.shard}, .writes = {whole}};
+  if (before.group != nullptr) uses.writes.push_back(before.part);
+  context_.streams.wait(Stream::kGather, shards_written_, Edge::kShardWritten);
+  context_.streams.run(Stream::kGather, "gather", uses,
+                       [&group = context_.shard_group, whole, shard = flat.shard, small = before,
+                        custom = context_.settings.all_gather] {
+                         if (small.valid) {
+                           gather(*small.group, whole, small.part, custom);
+                           return;
+                         }
+                         gather(group, whole, shard, custom);
+                         if (small.group != nullptr)
+                           small.part.copy_(small.group->part(whole, small.group->rank()));
+                       });
+  if (communicates()) {
+    ++context_.counters.gathers;
+    context_.counters.gather_traffic_bytes += flat.bytes(flat.compute_dtype);
+  }
+  return whole;
+}
+
+void Gatherer::release(int index, const at::Tensor& whole, Stream stream, const Event& last_use) {
+  if (!context_.layout.flats[index].is_its_own_shard())
+    context_.pool.release(whole, stream, last_use);
+}
+
+void Gatherer::begin_update() {
+  context_.streams.follow(Stream::kCompute, Stream::kGather, Edge::kShardRead);
+  for (Resharded& resharded : resharded_) resharded.valid = false;
+}
+
+void Gatherer::end_update() { shards_written_ = context_.streams.record(Stream::kCompute); }
+
+std::int64_t Gatherer::resharded_bytes() const {
+  std::size_t bytes = 0;
+  for (const Resharded& resharded : resharded_) {
+    if (resharded.group != nullptr) bytes += resharded.part.nbytes();
+  }
+  return static_cast<std::int64_t>(bytes);
+}
+
+}  // namespace lockstep::internal

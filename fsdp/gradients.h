@@ -1,0 +1,62 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "lockstep/fsdp/ledger.h"
+#include "lockstep/fsdp/model_context.h"
+#include "lockstep/fsdp/reducer.h"
+
+namespace lockstep::internal {
+
+// The elements of a parameter's gradient that this rank owns: sum * scale * factor.
+struct Gradient {
+  int parameter;
+  at::Tensor sum;
+  double scale;
+  at::Tensor factor;  // A double scalar, or undefined for 1.
+};
+
+// What can be done with a model's gradients once backward is over. Each call is collective over all
+// ranks, joined ones too, so it belongs in the body of a meeting.
+class Gradients {
+ public:
+  Gradients(ModelContext& context, Reducer& reducer, Ledger& ledger)
+      : context_(context), reducer_(reducer), ledger_(ledger) {}
+
+  void set_divide_factor(std::optional<double> factor) { divide_factor_ = factor; }
+
+  // Reduces what any rank has held back, and works out what to divide by. A Share per parameter.
+  std::vector<Ledger::Share> settle();
+  // Those of `parameters` that have a gradient.
+  std::vector<Gradient> of(const std::vector<int>& parameters,
+                           const std::vector<Ledger::Share>& shares) const;
+
+  // Returns the norm before clipping.
+  at::Tensor clip(const std::vector<int>& parameters, double max_norm);
+  // Divides by `loss_scale`. Returns a bool scalar for whether any value was not finite, in which
+  // case the next step leaves these parameters alone.
+  at::Tensor unscale(const std::vector<int>& parameters, const at::Tensor& loss_scale);
+  // One gradient, whole and in its parameter's shape, or an undefined tensor.
+  at::Tensor whole(int parameter);
+
+  void clear(const std::vector<int>& parameters);
+
+ private:
+  at::Tensor norm(std::span<const Gradient> gradients);
+  void sum_over_shards(const char* label, const at::Tensor& values);
+  // The factor stays on the device. Where `valid` is false it becomes NaN, on which optimizers
+  // skip.
+  void scale(std::span<const Gradient> gradients, const at::Tensor& factor,
+             const at::Tensor& valid);
+
+  ModelContext& context_;
+  Reducer& reducer_;
+  Ledger& ledger_;
+  std::optional<double> divide_factor_;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,35 @@
+#include <torch/csrc/jit/api/module.h>
+
+#include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/module_tree.h"
+#include "lockstep/fsdp/options_access.h"
+
+namespace lockstep::internal {
+namespace {
+
+ModuleNode visit(const std::string& path, const torch::jit::Module& module) {
+  ModuleNode node{.path = path, .identity = module._ivalue().get()};
+  for (const auto& own : module.named_parameters(/*recurse=*/false)) {
+    node.parameters.push_back({join_path(path, own.name), own.value});
+  }
+  for (const auto& own : module.named_buffers(/*recurse=*/false)) {
+    node.buffers.push_back({join_path(path, own.name), own.value});
+  }
+  for (const auto& child : module.named_children()) {
+    node.children.push_back(visit(join_path(path, child.name), child.value));
+  }
+  return node;
+}
+
+}  // namespace
+
+ModuleNode module_tree(const torch::jit::Module& root, const ShardOptions& options) {
+  if (!OptionsAccess::predicates(options).empty() || !OptionsAccess::listed(options).empty()) {
+    throw Error(
+        "a TorchScript module has no C++ submodules for ShardOptions::units to pick; use "
+        "units_named or min_unit_elements");
+  }
+  return visit("", root);
+}
+
+}  // namespace lockstep::internal
