@@ -37,6 +37,8 @@ class ProcessGroup final : public c10d::ProcessGroupNCCL {
     // This keeps collectives from c10d's watchdog, which would answer an error by ending the
     // process. Only Work::wait() would block, and no Work is made.
     blockingWait_ = true;
+    // Its other thread polls rank 0's store, and would hold up the destructor if that rank froze.
+    heartbeatMonitor_->stop();
   }
 
   void check(c10::Device device) {

@@ -25,7 +25,7 @@ using testing::HasSubstr;
 using testing::ThrowsMessage;
 
 constexpr milliseconds kLong{60'000};
-constexpr milliseconds kShort{200};
+constexpr milliseconds kShort{2000};
 
 bool eventually(const std::function<bool()>& condition) {
   for (const Deadline deadline = Clock::now() + kLong; Clock::now() < deadline;) {
@@ -225,9 +225,9 @@ class NcclFailures : public testing::Test {
 };
 
 TEST_F(NcclFailures, WithoutOneNothingTimesOutAndNcclIsShutDown) {
-  auto transport = connect(milliseconds(1000));
+  auto transport = connect(kShort);
   gather(*transport);
-  ASSERT_TRUE(eventually([&] { return nccl_->checks > 25; }));
+  ASSERT_TRUE(eventually([&] { return nccl_->checks > 45; }));
   transport.reset();
   EXPECT_FALSE(monitor_.failed());
   EXPECT_EQ(nccl_->shutdowns, 1);
@@ -242,7 +242,7 @@ TEST_F(NcclFailures, SetUpFails) {
 
 TEST_F(NcclFailures, SetUpHangs) {
   nccl_->hang_in("connect");
-  EXPECT_THAT([&] { connect(kShort); }, fails_with("set-up timed out on rank 1 after 200ms"));
+  EXPECT_THAT([&] { connect(kShort); }, fails_with("set-up timed out on rank 1 after 2s"));
 }
 
 TEST_F(NcclFailures, APeerDiesDuringSetUp) {
@@ -275,10 +275,10 @@ TEST_F(NcclFailures, AnErrorComesLater) {
 
 TEST_F(NcclFailures, ACollectiveNeverEnds) {
   nccl_->stream_is_stuck = true;
-  auto transport = connect(milliseconds(1000));
+  auto transport = connect(kShort);
   transport->all_reduce(Stream::kReduce, at::ones({1}), ReduceOp::kSum);
   gather(*transport);
-  expect_aborted_for("NCCL's all-reduce of 4 bytes timed out on rank 1 after 1s");
+  expect_aborted_for("NCCL's all-reduce of 4 bytes timed out on rank 1 after 2s");
   transport.reset();
   EXPECT_EQ(nccl_->shutdowns, 0);
   EXPECT_EQ(nccl_->aborts, 1);
