@@ -50,6 +50,12 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         ("rounds", 3, "timed runs per engine"),
     ]:
         parser.add_argument(f"--{name}", type=positive, default=default, help=meaning)
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes a GPU per rank"
+    )
+    parser.add_argument(
+        "--precision", choices=["fp32", "bf16"], default="fp32", help="of parameters in compute"
+    )
     parser.add_argument("--clip", type=float, default=0, help="gradient norm limit; 0 is off")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="which to run")
     parser.add_argument(
@@ -83,11 +89,18 @@ def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
         "--lr=3e-4",
         "--weight_decay=0.1",
     ]
-    commands = {OURS: [os.environ["TRAIN"], "--data=mock", *work, *flags.trainer_flag]}
+    if flags.precision != "fp32":
+        work.append(f"--precision={flags.precision}")
+    # Asking for NCCL keeps a trainer that has no CUDA from running on the CPU.
+    transport = ["--transport=nccl"] if flags.device == "cuda" else []
+    commands = {OURS: [os.environ["TRAIN"], "--data=mock", *work, *transport, *flags.trainer_flag]}
     peer_program = str(Path(__file__).with_name("torch_train.py"))
     for peer in flags.peers:
-        commands[peer] = [sys.executable, "-B", peer_program, peer, *work]
-    return {name: Job(command, flags.ranks, flags.threads) for name, command in commands.items()}
+        commands[peer] = [sys.executable, "-B", peer_program, peer, flags.device, *work]
+    return {
+        name: Job(command, flags.ranks, flags.threads, flags.device)
+        for name, command in commands.items()
+    }
 
 
 def measure(jobs: Mapping[str, Job], rounds: int, steps: int) -> dict[str, Result]:

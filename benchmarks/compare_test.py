@@ -2,10 +2,11 @@
 
 import subprocess
 import sys
+from pathlib import Path
 
 import compare
 import pytest
-from measure import proportional_bytes
+from measure import Job, proportional_bytes
 
 TINY = ["--layers=1", "--width=64", "--vocab=64", "--seq_len=8", "--steps=1", "--rounds=1"]
 
@@ -34,6 +35,25 @@ if child:
         assert parent.stdout
         pids = [parent.pid, int(parent.stdout.readline())]
         assert 200 << 20 < sum(map(proportional_bytes, pids)) < 250 << 20
+
+
+def test_gpu_memory_is_the_peak_above_what_was_in_use(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    (tmp_path / "used").write_text("100\n7\n")
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\ncat {tmp_path}/used | tee {tmp_path}/seen")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=":")
+    monkeypatch.chdir(tmp_path)
+    rank = """printf '400\n9\n' >next; mv next used
+              for _ in $(seq 600); do grep -q 400 seen && break; sleep 0.1; done
+              touch "${2#--metrics=}" """
+    assert Job(["sh", "-c", rank, "rank"], 1, 1, "cuda").peak_bytes() == 302 << 20
+
+
+def test_the_bf16_peer_runs(tmp_path: Path) -> None:
+    flags = compare.parse_flags([*TINY, "--precision=bf16", "--ranks=1"])
+    assert compare.make_jobs(flags, tmp_path)["fsdp2"].step_seconds(1) > 0
 
 
 def test_runs_beside_fsdp2(capsys: pytest.CaptureFixture[str]) -> None:

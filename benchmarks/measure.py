@@ -16,7 +16,7 @@ WARMUP_STEPS = 2
 
 
 class JobError(Exception):
-    """A rank failed. The message has every rank's output."""
+    """A job cannot be measured. If a rank failed, the message has every rank's output."""
 
 
 def _free_port() -> int:
@@ -34,12 +34,23 @@ def proportional_bytes(pid: int) -> int:
     return sum(int(line.split()[1]) * 1024 for line in lines if line.startswith("Pss:"))
 
 
+def gpu_bytes() -> int:
+    """The memory in use on this host's GPUs. In a container, nvidia-smi cannot say by whom."""
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    try:
+        mebibytes = subprocess.run(query, capture_output=True, check=True, timeout=30).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        raise JobError(f"--device=cuda needs a GPU and nvidia-smi: {error}") from error
+    return sum(map(int, mebibytes.split())) << 20
+
+
 class Job:
     """A command that takes the trainer's --steps and --metrics, on several ranks of this host."""
 
-    def __init__(self, command: Sequence[str], ranks: int, threads: int) -> None:
+    def __init__(self, command: Sequence[str], ranks: int, threads: int, device: str) -> None:
         self._command = command
         self._ranks = ranks
+        self._on_gpu = device == "cuda"
         self._env = {
             **os.environ,
             "WORLD_SIZE": str(ranks),
@@ -50,6 +61,9 @@ class Job:
             "MKL_NUM_THREADS": str(threads),
             "THP_MEM_ALLOC_ENABLE": "1",
         }
+        if not self._on_gpu:
+            # The trainer would pick a GPU by itself.
+            self._env["CUDA_VISIBLE_DEVICES"] = ""
 
     def step_seconds(self, steps: int) -> float:
         """The median of `steps` steps after warm-up."""
@@ -57,14 +71,20 @@ class Job:
         return statistics.median(seconds[WARMUP_STEPS:])
 
     def peak_bytes(self) -> int:
-        """Of all ranks together, start-up included. A run of its own, since looking slows them."""
+        """Of all ranks together, start-up included. A run of its own, since looking slows them.
+
+        On GPUs it is their memory, with each rank's context and whatever its allocator has cached.
+        """
         totals = [0]
+        before = gpu_bytes() if self._on_gpu else 0
 
         def sample(pids: list[int]) -> None:
-            totals.append(sum(map(proportional_bytes, pids)))
+            used = gpu_bytes() if self._on_gpu else sum(map(proportional_bytes, pids))
+            totals.append(used - before)
             time.sleep(0.005)
 
-        self._run(WARMUP_STEPS + 2, watch=sample)
+        # A GPU's steps are so short that a sample could miss a few.
+        self._run(WARMUP_STEPS + (20 if self._on_gpu else 2), watch=sample)
         return max(totals)
 
     def _run(self, steps: int, watch: Callable[[list[int]], None]) -> list[float]:

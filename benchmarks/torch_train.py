@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import time
 from pathlib import Path
 
@@ -10,13 +11,15 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch_gpt2 import Gpt2, Shape
 
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["fsdp2", "ddp", "floor"])
+    parser.add_argument("device", choices=["cpu", "cuda"])
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     for name in ["model", "metrics"]:
         parser.add_argument(f"--{name}", type=Path, required=True)
     for name in ["seq_len", "batch_size", "steps"]:
@@ -26,13 +29,15 @@ def parse_flags() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def parallelize(model: Gpt2, engine: str, device: torch.device) -> nn.Module:
+def parallelize(model: Gpt2, engine: str, device: torch.device, bf16: bool) -> nn.Module:
     if engine == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
     if engine == "fsdp2":
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        # Gradients are reduced in fp32 either way.
+        policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
         for unit in [*model.h, model]:
-            fully_shard(unit, mesh=mesh)
+            fully_shard(unit, mesh=mesh, mp_policy=policy)
     return model
 
 
@@ -44,8 +49,11 @@ def make_optimizer(model: nn.Module, lr: float, weight_decay: float) -> torch.op
     return torch.optim.AdamW(groups, lr, fused=True)
 
 
-def forward_and_backward(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
-    loss = nn.functional.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+def forward_and_backward(model: nn.Module, tokens: torch.Tensor, autocast: bool) -> torch.Tensor:
+    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
+        logits = model(tokens[:, :-1])
+    loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+    del logits  # Backward does not need them.
     torch.autograd.backward(loss)
     return loss.detach()
 
@@ -54,7 +62,9 @@ def train(flags: argparse.Namespace, device: torch.device) -> list[dict[str, flo
     config = json.loads(flags.model.read_text())
     shape = Shape(**{field.name: config[field.name] for field in dataclasses.fields(Shape)})
     torch.manual_seed(0)
-    model = parallelize(Gpt2(shape).to(device), flags.engine, device)
+    bf16 = flags.precision == "bf16"
+    autocast = bf16 and flags.engine != "fsdp2"
+    model = parallelize(Gpt2(shape).to(device), flags.engine, device, bf16)
     optimizer = make_optimizer(model, flags.lr, flags.weight_decay)
     torch.manual_seed(1 + dist.get_rank())
 
@@ -62,7 +72,7 @@ def train(flags: argparse.Namespace, device: torch.device) -> list[dict[str, flo
     for step in range(1, flags.steps + 1):
         start = time.perf_counter()
         tokens = torch.randint(shape.vocab_size, (flags.batch_size, flags.seq_len + 1))
-        loss_sum = forward_and_backward(model, tokens.to(device))
+        loss_sum = forward_and_backward(model, tokens.to(device), autocast)
         if flags.engine != "floor":
             if flags.clip > 0:
                 nn.utils.clip_grad_norm_(model.parameters(), flags.clip)
@@ -78,6 +88,9 @@ def train(flags: argparse.Namespace, device: torch.device) -> list[dict[str, flo
 def main() -> None:
     flags = parse_flags()
     device = torch.device("cpu")
+    if flags.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
     dist.init_process_group(dist.get_default_backend_for_device(device))
     metrics = train(flags, device)
     if dist.get_rank() == 0:
