@@ -94,6 +94,12 @@ class ShardOptions {
     return *this;
   }
 
+  /// Sets what `options` has for the units whose path matches. Later calls take precedence.
+  ShardOptions& unit_options(std::string pattern, const UnitOptions& options) {
+    overrides_.emplace_back(std::move(pattern), options);
+    return *this;
+  }
+
   /// Picks, innermost first, every submodule that has at least this many parameter elements not yet
   /// in a unit.
   TORCH_ARG(std::optional<std::int64_t>, min_unit_elements) = std::nullopt;
@@ -114,12 +120,6 @@ class ShardOptions {
   /// that later gathers stay among them, on one host for instance. It must divide the shard
   /// dimension.
   TORCH_ARG(std::optional<int>, reshard_group_size) = std::nullopt;
-
-  /// Sets what `options` has for the units whose path matches. Later calls take precedence.
-  ShardOptions& unit_options(std::string pattern, const UnitOptions& options) {
-    overrides_.emplace_back(std::move(pattern), options);
-    return *this;
-  }
 
   /// The bytes of gathered parameters to keep at once, besides those of units that stay gathered.
   /// The default holds the two largest units: one in use, one on its way. Units in use are kept

@@ -95,8 +95,8 @@ TEST(Strategies, PairwiseWithPrecisionRecomputationAccumulationAndUnevenData) {
 }
 
 TEST(Strategies, ShardAndSendWhatTheirNamesSay) {
-  constexpr std::int64_t kUnits = 5;
-  constexpr std::int64_t kBytes = kUnits * ((64 * 64) + 64) * 8;
+  static constexpr std::int64_t kUnits = 5;
+  static constexpr std::int64_t kBytes = kUnits * ((64 * 64) + 64) * 8;
   on_ranks(2, [](const World& world) {
     // After two backwards, and before their step.
     const auto stats_of = [&](Strategy strategy) {
