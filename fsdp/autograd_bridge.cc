@@ -12,6 +12,8 @@ namespace {
 
 namespace autograd = torch::autograd;
 
+thread_local std::optional<int> recomputing_task;
+
 // Leaves the accumulator nothing to do, so grad() is never touched.
 class Divert final : public autograd::FunctionPreHook {
  public:
@@ -48,6 +50,16 @@ std::optional<int> current_graph_task() {
   const int task = autograd::get_current_graph_task_id();
   return task == -1 ? std::nullopt : std::optional(task);
 }
+
+bool is_differentiating() {
+  const std::optional<int> task = current_graph_task();
+  return task && task != recomputing_task && !c10::GradMode::is_enabled();
+}
+
+RecomputationScope::RecomputationScope()
+    : outer_(std::exchange(recomputing_task, current_graph_task())) {}
+
+RecomputationScope::~RecomputationScope() { recomputing_task = outer_; }
 
 void after_graph_task(std::function<void()> callback) {
   autograd::Engine::get_default_engine().queue_callback(std::move(callback));

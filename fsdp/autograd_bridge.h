@@ -13,6 +13,21 @@ namespace lockstep::internal {
 // The graph task that this thread is working on, if it is inside a backward.
 std::optional<int> current_graph_task();
 
+// Whether this thread runs the operators of a backward itself, and not forward code inside one.
+bool is_differentiating();
+
+// Marks forward code that runs inside a backward, where it may turn grad mode off.
+class RecomputationScope {
+ public:
+  RecomputationScope();
+  RecomputationScope(const RecomputationScope&) = delete;
+  RecomputationScope& operator=(const RecomputationScope&) = delete;
+  ~RecomputationScope();
+
+ private:
+  std::optional<int> outer_;
+};
+
 // Runs `callback` when the current graph task has finished. If the task throws, the callback is
 // destroyed without having run.
 void after_graph_task(std::function<void()> callback);

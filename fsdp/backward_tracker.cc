@@ -48,6 +48,12 @@ void BackwardTracker::receive_part(int parameter, const at::Tensor& gradient) {
   watch(current_graph_task().value_or(-1));
   // libtorch too drops the gradient of a parameter that was frozen after the forward.
   if (!gradient.defined() || !context_.layout.parameters[parameter].tensor.requires_grad()) return;
+  if (at::isReducedFloatingType(context_.layout.flat_of(parameter).master_dtype)) {
+    throw Error(
+        "'" + context_.layout.parameters[parameter].name +
+        "' was frozen and in half precision when it was sharded, so it has no float master to "
+        "train. Freeze it after fully_shard instead");
+  }
   count_this_backward();
   ledger_.note_gradient(parameter);
   reducer_.hold(parameter, gradient);

@@ -1,7 +1,5 @@
 #include "lockstep/fsdp/casts.h"
 
-#include <c10/core/GradMode.h>
-
 #include "lockstep/fsdp/autograd_bridge.h"
 #include "lockstep/fsdp/paged_storage.h"
 #include "lockstep/fsdp/tensor_arguments.h"
@@ -48,14 +46,18 @@ Survey survey(std::span<const c10::IValue> arguments) {
 OperatorCasts::OperatorCasts(const MixedPrecisionPolicy& policy, const OperatorTraits& traits,
                              std::span<c10::IValue> arguments) {
   if (!policy.param_dtype() && !policy.output_dtype()) return;
-  // Backward's own operators get the dtypes that forward chose. A recomputation has grad enabled.
-  const bool in_backward = current_graph_task() && !c10::GradMode::is_enabled();
-  if (in_backward || !traits.written.empty() || traits.reads_dtypes) return;
+  // Backward's own operators get the dtypes that forward chose.
+  if (is_differentiating() || !traits.written.empty() || traits.reads_dtypes) return;
   const Survey found = survey(arguments);
   if (found.mixed && policy.param_dtype()) {
     if (traits.normalises) {
       // Running statistics are updated in place, so it is the others that must come to them.
-      cast_all(arguments, found.widest);
+      at::ScalarType dtype = found.widest;
+      for (const std::size_t i : traits.statistics) {
+        for_each_tensor(arguments[i],
+                        [&](const at::Tensor& tensor) { dtype = tensor.scalar_type(); });
+      }
+      cast_all(arguments, dtype);
       result_dtype_ = found.first;
     } else if (policy.cast_forward_inputs()) {
       cast_all(arguments, *policy.param_dtype());

@@ -313,13 +313,15 @@ at::Tensor Engine::assemble_master(int flat, const Range& range) {
 
 void Engine::store(int index, const Range& range, const at::Tensor& values, const RankSet& active) {
   broadcast(runtime(), values, active.list().front());
+  // This comes first, as the gathered copy may be the shard itself, and is checked for stray
+  // writes.
+  pager_.patch(index, range, values);
   const Flat& flat = layout().flats[index];
   pager_.gatherer().begin_update();
   context_.streams.run(Stream::kCompute, "write", {.reads = {values}, .writes = {flat.shard}}, [&] {
     range.view(flat.shard, flat.owned).copy_(flat.owned.view(values, range));
   });
   pager_.gatherer().end_update();
-  pager_.patch(index, range, values);
 }
 
 }  // namespace lockstep::internal

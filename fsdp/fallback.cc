@@ -59,7 +59,13 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
     pins.acquire(Pins::Purpose::kOperator);
     const c10::impl::ExcludeDispatchKeyGuard inner_operators_need_no_paging(kPagingKey);
     const OperatorCasts casts(policy_of(pins), traits, arguments);
-    call.run();
+    if (traits.kind == Kind::kEmbedding) {
+      const EmbeddingShortcut shortcut(arguments);
+      call.run();
+      shortcut.attach_to(call.results()[0].toTensor());
+    } else {
+      call.run();
+    }
     casts.cast_results(call.results());
   }
   for (const ParameterWrite& write : writes) {
@@ -181,12 +187,6 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
     case Kind::kReshapes:
       reshape_in_place(call);
       return;
-    case Kind::kEmbedding: {
-      const EmbeddingShortcut shortcut(arguments);
-      gather_and_run(call, traits);
-      shortcut.attach_to(call.results()[0].toTensor());
-      return;
-    }
     case Kind::kSet:
       set_by_copying(call);
       return;
@@ -204,6 +204,7 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
       if (!arguments[0].isList() || arguments[0].toListRef().size() < 2) break;
       run_item_by_item(call);
       return;
+    case Kind::kEmbedding:
     case Kind::kOrdinary:
       break;
   }

@@ -39,6 +39,7 @@ void Pins::acquire(Purpose purpose) {
     const bool borrows = !task && !runtime.on_training_thread() &&
                          std::ranges::all_of(units, [&](int unit) { return pager.is_open(unit); });
     if (!borrows) check_thread(runtime);
+    if (!borrows) runtime.streams().follow_caller();
     if (task) engine->tracker().watch(*task);
     for (const int unit : units) pager.pin(unit);
     ++pinned_groups_;

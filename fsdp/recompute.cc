@@ -11,6 +11,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/autograd_bridge.h"
 
 namespace lockstep {
 namespace {
@@ -46,14 +47,20 @@ class DeviceState {
 
 struct Segment : torch::CustomClassHolder {
   Segment(TensorsFunction function, const Tensors& inputs) : function(std::move(function)) {
-    states.emplace_back(c10::kCPU);
+    watch(c10::kCPU);
+    // The function may move its inputs to the GPU.
+    const auto& cuda = at::detail::getCUDAHooks();
+    if (cuda.hasCUDA() && cuda.hasPrimaryContext(cuda.getCurrentDevice())) {
+      watch({c10::kCUDA, cuda.getCurrentDevice()});
+    }
     for (const at::Tensor& input : inputs) {
       is_defined.push_back(input.defined());
-      if (!input.defined()) continue;
-      if (std::ranges::count(states, input.device(), &DeviceState::device) == 0) {
-        states.emplace_back(input.device());
-      }
+      if (input.defined()) watch(input.device());
     }
+  }
+
+  void watch(c10::Device device) {
+    if (std::ranges::count(states, device, &DeviceState::device) == 0) states.emplace_back(device);
   }
 
   // Autograd cannot be given undefined tensors, such as an absent mask, so they are put back here.
@@ -76,6 +83,7 @@ struct Segment : torch::CustomClassHolder {
     const absl::Cleanup restore = [&] { std::ranges::for_each(now, &DeviceState::restore); };
     std::ranges::for_each(states, &DeviceState::restore);
     const c10::AutoGradMode with_grad(true);
+    const internal::RecomputationScope recomputing;
     return call(defined);
   }
 
@@ -92,7 +100,19 @@ struct Recompute : autograd::Function<Recompute> {
     context->saved_data["segment"] = c10::IValue::make_capsule(segment);
     context->save_for_backward(inputs.vec());
     context->set_materialize_grads(false);
-    return segment->call(inputs);
+    const auto versions = [&] {
+      std::int64_t sum = 0;
+      for (const at::Tensor& input : inputs) sum += input._version();
+      return sum;
+    };
+    const std::int64_t before = versions();
+    Tensors outputs = segment->call(inputs);
+    if (versions() != before) {
+      throw Error(
+          "a function given to lockstep::recompute changed an input in place, which would happen "
+          "twice");
+    }
+    return outputs;
   }
 
   static Tensors backward(autograd::AutogradContext* context, const Tensors& output_gradients) {

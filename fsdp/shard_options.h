@@ -58,7 +58,7 @@ struct UnitOptions {
 ///
 /// A submodule becomes a unit if any of the rules below picks it. Each parameter belongs to the
 /// innermost unit that holds all its uses; what is left forms the root unit. With no rule, the
-/// whole model is one unit.
+/// whole model is one unit under ZeRO-3; the other strategies take a min_unit_elements of 2^20.
 ///
 /// A *pattern* matches dotted paths such as "h.0". `*` stands for any text without a dot, and the
 /// root's path is empty.

@@ -138,6 +138,17 @@ std::string describe(const char* kind, const NamedTensor& named) {
   return c10::str(kind, " '", named.name, "' ", named.tensor.scalar_type(), named.tensor.sizes());
 }
 
+// Where parameters stay gathered, units cost no memory, and without them no reduce would overlap
+// backward.
+std::optional<std::int64_t> min_unit_elements(const ShardOptions& options) {
+  constexpr std::int64_t kBucketElements = 1 << 20;
+  const bool has_rule =
+      options.min_unit_elements() || !OptionsAccess::predicates(options).empty() ||
+      !OptionsAccess::listed(options).empty() || !OptionsAccess::patterns(options).empty();
+  return has_rule || options.strategy() == Strategy::kZero3 ? options.min_unit_elements()
+                                                            : kBucketElements;
+}
+
 // Returns whether any submodule matched.
 bool pick(ModuleNode& node, const std::string& pattern) {
   bool matched = path_matches(pattern, node.path);
@@ -186,7 +197,7 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
     if (holds(ignored, tensor)) continue;
     throw Error("ignored_parameters holds a tensor that is no parameter of the model");
   }
-  UnitPlan plan = Planner(root, options.min_unit_elements()).take();
+  UnitPlan plan = Planner(root, min_unit_elements(options)).take();
   plan.ignored = std::move(ignored);
   if (plan.parameters.empty()) throw Error("cannot shard a module that has no parameters");
   return plan;

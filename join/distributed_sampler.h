@@ -38,12 +38,14 @@ class DistributedSampler : public torch::data::samplers::Sampler<> {
                      const SamplerOptions& options = {});
 
   /// Where all ranks stand once each has trained `batches` batches of the current pass, or has run
-  /// out. A loader's workers read ahead, so only the training loop knows that number.
+  /// out. A loader's workers read ahead, so only the training loop knows that number. Resume every
+  /// rank from rank 0's position: it is the last to run out.
   SamplerPosition position_after(std::size_t batches) const;
   /// Makes the next pass start at `position`.
   void seek(SamplerPosition position);
 
-  /// These are for the loader. save() stores the position after the batches handed out so far.
+  /// These are for the loader. save() stores the position after the batches handed out so far; load
+  /// rank 0's.
   void reset(std::optional<std::size_t> new_size = std::nullopt) override;
   std::optional<std::vector<std::size_t>> next(std::size_t batch_size) override;
   void save(torch::serialize::OutputArchive& archive) const override;

@@ -1,8 +1,11 @@
 #include "lockstep/join/join.h"
 
+#include <c10/core/AutogradState.h>
+
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/world_access.h"
 
@@ -17,6 +20,13 @@ using internal::Runtime;
 struct Hooks final : internal::Participant {
   void attend(const Meeting& meeting, const RankSet& /*active*/) override {
     const c10::AutoGradMode as_the_user_left_it(grad_enabled);
+    // This thread holds the runtime's lock, so a backward on autograd's device threads would wait
+    // for ever.
+    c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+    const absl::Cleanup restore = [&autograd, before = autograd.get_multithreading_enabled()] {
+      autograd.set_multithreading_enabled(before);
+    };
+    autograd.set_multithreading_enabled(false);
     list.at(meeting.kind)->main_hook();
   }
 

@@ -48,7 +48,8 @@ class WireReader {
 
   template <WireValue T>
   void read(T& value) {
-    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    const std::string_view bytes = take(sizeof(T));
+    std::memcpy(&value, bytes.data(), bytes.size());
   }
   void read(std::string& text) { text = take(next<std::uint32_t>()); }
   template <typename T>

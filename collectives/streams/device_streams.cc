@@ -6,6 +6,7 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "lockstep/collectives/control/uncaught.h"
@@ -23,7 +24,7 @@ struct DeviceEvent : EventState {
 class DeviceStreams final : public Streams {
  public:
   DeviceStreams(c10::Device device, Monitor& monitor)
-      : device_(device), api_(device.type()), monitor_(monitor) {
+      : device_(device), api_(device.type()), monitor_(monitor), compute_(api_.getStream(device)) {
     // High priority, so that a collective's few blocks do not queue behind a large matmul's.
     for (std::size_t i = 1; i < kStreamCount; ++i) {
       own_.push_back(api_.getStreamFromGlobalPool(device, /*isHighPriority=*/true));
@@ -53,6 +54,11 @@ class DeviceStreams final : public Streams {
     if (event) static_cast<const DeviceEvent&>(*event).event.block(native(stream));
   }
 
+  void follow_caller() override {
+    const c10::Stream current = api_.getStream(device_);
+    if (current != compute_) DeviceEvent(std::exchange(compute_, current)).event.block(current);
+  }
+
   // It polls, since a synchronising call would have no deadline.
   void drain() override {
     const Monitor::Waiting waiting(monitor_);
@@ -67,14 +73,16 @@ class DeviceStreams final : public Streams {
   }
 
  private:
-  c10::Stream native(Stream stream) const {
-    return stream == Stream::kCompute ? api_.getStream(device_)
-                                      : own_[static_cast<std::size_t>(stream) - 1];
+  c10::Stream native(Stream stream) {
+    if (stream != Stream::kCompute) return own_[static_cast<std::size_t>(stream) - 1];
+    follow_caller();
+    return compute_;
   }
 
   c10::Device device_;
   c10::impl::VirtualGuardImpl api_;
   Monitor& monitor_;
+  c10::Stream compute_;
   std::vector<c10::Stream> own_;
 };
 

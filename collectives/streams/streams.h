@@ -63,6 +63,9 @@ class Streams {
   virtual Event record(Stream stream) = 0;
   // Later work on `stream` starts after `event`.
   virtual void wait(Stream stream, const Event& event, Edge edge) = 0;
+  // Call it before an operator. If the caller has moved to another stream, that one becomes the
+  // compute stream, and follows the one before.
+  virtual void follow_caller() {}
   // Blocks the host until all work so far has ended.
   virtual void drain() = 0;
 

@@ -104,7 +104,8 @@ TEST_F(DeviceStreamsTest, TasksRunOnTheirOwnStreamAndComputeIsTheCallers) {
   EXPECT_THAT(used, ElementsAre(1, 2, 3, 40));
   streams->follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
   streams->follow(Stream::kCompute, Stream::kGather, Edge::kGathered);
-  EXPECT_THAT(device.waits, ElementsAre(std::pair(2, 40), std::pair(40, 1)));
+  // The first is the caller's new stream, which follows its old one.
+  EXPECT_THAT(device.waits, ElementsAre(std::pair(40, 0), std::pair(2, 40), std::pair(40, 1)));
 }
 
 TEST_F(DeviceStreamsTest, AFailedCollectiveFailsTheWorld) {

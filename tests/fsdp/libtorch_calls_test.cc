@@ -63,6 +63,20 @@ TEST(RawAccess, WorksInsideAScope) {
   });
 }
 
+TEST(RawAccess, SeesAnOperatorsWriteUnderEveryStrategy) {
+  on_ranks(2, [](const World& world) {
+    for (const Strategy strategy : {Strategy::kZero3, Strategy::kDdp}) {
+      const Twins twins = make_twins(
+          world, [] { return make_mlp(); },
+          [=](ShardOptions& options) { options.strategy(strategy); });
+      const at::Tensor bias = twins.model.parameter("1.bias").detach();
+      const UnshardScope scope = twins.sharded.unshard();
+      bias.fill_(4);
+      EXPECT_EQ(at::from_blob(bias.data_ptr(), {}, bias.options()).item<double>(), 4);
+    }
+  });
+}
+
 TEST(RawAccess, AWriteThroughAPointerIsNotLostInSilence) {
   expect_all_fail(2, {"unit '1' was written through a pointer"}, [](const World& world) {
     const Twins twins = make_twins(world, [] { return make_mlp(); });

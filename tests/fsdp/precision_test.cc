@@ -128,6 +128,40 @@ TEST(Precision, MastersKeepUpdatesThatTheParameterCannotShow) {
   });
 }
 
+TEST(Precision, AnOutputDtypeAppliesToEmbeddingsAndInsideRecomputation) {
+  on_ranks(2, [](const World& world) {
+    nn::Embedding embed(5, 4);
+    nn::Linear frozen(4, 4);
+    const nn::ModuleList model(embed, frozen);
+    const ShardedModel sharded =
+        fully_shard(*model.ptr(), world,
+                    ShardOptions().mixed_precision(in(at::kBFloat16).output_dtype(at::kFloat)));
+    const auto block = [&](const at::Tensor& x) {
+      at::Tensor shift;
+      {
+        const torch::NoGradGuard no_grad;
+        shift = frozen(x);
+      }
+      return x + shift;
+    };
+    const at::Tensor y = recompute(block, embed(torch::arange(5, world.device())));
+    EXPECT_EQ(y.scalar_type(), at::kFloat);
+    y.sum().backward();
+    EXPECT_TRUE(is_close(sharded.full_gradient(embed->weight), torch::ones({5, 4})));
+  });
+}
+
+TEST(Precision, AHalfParameterThatWasShardedFrozenRefusesToTrain) {
+  on_ranks(1, [](const World& world) {
+    nn::Linear model(4, 4);
+    model->to(at::kBFloat16);
+    model->bias.set_requires_grad(false);
+    const ShardedModel sharded = fully_shard(*model, world);
+    model->bias.set_requires_grad(true);
+    EXPECT_THAT([&] { model->bias.sum().backward(); }, throws("'bias' was frozen"));
+  });
+}
+
 TEST(Precision, AHalfReductionDoesNotOverflow) {
   on_ranks(3, [](const World& world) {
     nn::Linear model(4, 4);
@@ -209,6 +243,8 @@ TEST(Recompute, KeepsNoActivationsAndTakesSeveralTensors) {
     EXPECT_TRUE(activation->expired());
     EXPECT_THAT([&] { torch::autograd::grad({outputs[0].sum()}, {x}, {}, true); },
                 throws("plain backward"));
+    EXPECT_THAT([] { recompute([](const at::Tensor& t) { return t.add_(1); }, torch::ones({1})); },
+                throws("in place"));
     outputs[2].sum().backward();
     EXPECT_TRUE(is_close(x.grad(), x.exp() * 2));
   });

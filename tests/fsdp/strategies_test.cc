@@ -115,6 +115,20 @@ TEST(Strategies, ShardAndSendWhatTheirNamesSay) {
   });
 }
 
+TEST(Strategies, DdpReducesDuringBackwardWithoutBeingGivenUnits) {
+  on_ranks(2, [](const World& world) {
+    const TestModel model = make_mlp(3, 1024);
+    const ShardedModel sharded =
+        fully_shard(*model.module, world, ShardOptions().strategy(Strategy::kDdp));
+    std::int64_t started = 0;
+    model.parameter("0.weight").register_hook([&](const at::Tensor&) {
+      started = sharded.stats().reduces;
+    });
+    model.loss({}).backward();
+    EXPECT_EQ(started, 2);
+  });
+}
+
 TEST(Mesh, ArrangesRanksWithTheLastDimensionConsecutive) {
   on_ranks(6, [](const World& world) {
     const Mesh mesh(world, {{"replicate", 2}, {"shard"}});

@@ -97,6 +97,7 @@ class CheckedStreams final : public Streams {
     clocks_.fill(all);
   }
 
+  void follow_caller() override { inner_->follow_caller(); }
   bool is_checked() const override { return true; }
 
   Event note_released(const at::Tensor& buffer, Stream stream, Event /*last_use*/) override {
