@@ -32,17 +32,16 @@ struct Use {
 };
 
 // Fails the world, naming the first difference, unless every rank has rank 0's lines.
-void require_same_model(Runtime& runtime, const std::vector<std::string>& mine) {
+void require_same(Runtime& runtime, const char* mistake, const std::vector<std::string>& mine) {
   Channel& channel = runtime.channel();
   const auto first = decode<std::vector<std::string>>(
       channel.any(runtime.rank() == 0 ? encode(mine) : "", "fully_shard"));
   const auto [theirs, ours] = std::ranges::mismatch(first, mine);
   std::string difference;
   if (theirs != first.end() || ours != mine.end()) {
-    difference =
-        absl::StrCat("ranks built different models, or chose different options: rank 0 has ",
-                     theirs == first.end() ? "nothing more" : *theirs, " where rank ",
-                     runtime.rank(), " has ", ours == mine.end() ? "nothing more" : *ours);
+    difference = absl::StrCat("ranks ", mistake, ": rank 0 has ",
+                              theirs == first.end() ? "nothing more" : *theirs, " where rank ",
+                              runtime.rank(), " has ", ours == mine.end() ? "nothing more" : *ours);
   }
   difference = channel.any(difference, "fully_shard");
   if (!difference.empty()) runtime.monitor().raise(difference);
@@ -60,13 +59,12 @@ std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
                                        const ShardOptions& options, CallSite site) {
   Runtime& runtime = WorldAccess::runtime(world);
   const Settings settings(options, plan, world);
-  std::vector<std::string> description = internal::describe(plan);
-  for (std::string& line : settings.describe(plan)) description.push_back(std::move(line));
   const auto use = std::make_shared<Use>(world);
   const Runtime::Lock lock = runtime.enter();
   std::shared_ptr<Engine> result;
   runtime.sequencer().meet_to_create("fully_shard()", site, [&] {
-    require_same_model(runtime, description);
+    require_same(runtime, "built different models", internal::describe(plan));
+    require_same(runtime, "chose different options", settings.describe(plan));
     use->engine = std::make_shared<Engine>(runtime, plan, settings);
     use->engine->context_.id = runtime.sequencer().add(use->engine);
     result = std::shared_ptr<Engine>(use, use->engine.get());
