@@ -1,6 +1,6 @@
-"""Counts the test cases of one Bazel run and the other checks, and exits non-zero on a failure.
+"""Counts the test cases of some Bazel runs and the other checks, and exits non-zero on a failure.
 
-Bazel's event log names this run's reports; bazel-testlogs also holds those of earlier runs.
+Bazel's event log names a run's reports; bazel-testlogs also holds those of earlier runs.
 """
 
 import argparse
@@ -43,9 +43,9 @@ def results_of_test(label: str, run: dict[str, Any]) -> Iterator[Result]:
         yield "failed", f"{label}: it has no test case"
 
 
-def results_of_bazel(events: Path, status: int) -> list[Result]:
+def results_of_bazel(logs: list[Path], status: int) -> list[Result]:
     results: list[Result] = []
-    for line in events.read_text().splitlines() if events.exists() else []:
+    for line in (line for log in logs if log.exists() for line in log.read_text().splitlines()):
         event = json.loads(line)
         if "testResult" in event:
             results += results_of_test(event["id"]["testResult"]["label"], event["testResult"])
@@ -58,7 +58,7 @@ def results_of_bazel(events: Path, status: int) -> list[Result]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("events", type=Path, help="from --build_event_json_file")
+    parser.add_argument("events", type=Path, nargs="+", help="from --build_event_json_file")
     parser.add_argument("--bazel-status", type=int, required=True)
     parser.add_argument("--passed", action="append", default=[], metavar="CHECK")
     parser.add_argument("--failed", action="append", default=[], metavar="CHECK")

@@ -23,6 +23,14 @@ ABSL_FLAG(std::string, model, "tiny",
           "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face config.json");
 ABSL_FLAG(std::optional<double>, dropout, std::nullopt,
           "Replaces the model's dropout rates, which are 0 in the presets");
+ABSL_FLAG(int, lora_rank, 0, "Freeze the weights and train adapters of this rank; 0 is off");
+
+ABSL_FLAG(std::string, strategy, "zero3",
+          "What is sharded: zero3, zero2, zero1, or ddp for nothing");
+ABSL_FLAG(int, replicas, 1, "Copies of the model, each sharded over its own part of the ranks");
+ABSL_FLAG(std::string, precision, "auto",
+          "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
+ABSL_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
 
 ABSL_FLAG(std::vector<std::string>, data, {},
           "Text files and folders, separated by commas, or mock for endless random tokens");
@@ -52,6 +60,7 @@ ABSL_FLAG(std::string, transport, "auto", "auto, gloo or nccl");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(10), "The longest that a rank waits for another");
 
 ABSL_FLAG(std::int64_t, eval_every, 0, "Steps between evaluations; with 0, only at the end");
+ABSL_FLAG(bool, summary, false, "Print the units, and the bytes that rank 0 holds for each");
 ABSL_FLAG(std::string, metrics, "", "A file to which rank 0 appends a JSON line per step");
 ABSL_FLAG(int, sample_tokens, 200, "The length of the text that a byte model writes at the end");
 
@@ -111,6 +120,23 @@ std::vector<std::string> paths(const absl::Flag<std::vector<std::string>>& flag)
   return value;
 }
 
+ModelOptions model_options() {
+  using lockstep::Strategy;
+  return {
+      .strategy = one_of<Strategy>(FLAGS_strategy, {{"zero3", Strategy::kZero3},
+                                                    {"zero2", Strategy::kZero2},
+                                                    {"zero1", Strategy::kZero1},
+                                                    {"ddp", Strategy::kDdp}}),
+      .replicas = at_least(FLAGS_replicas, 1),
+      .precision = one_of<Precision>(FLAGS_precision, {{"auto", Precision::kAuto},
+                                                       {"fp32", Precision::kFp32},
+                                                       {"bf16", Precision::kBf16},
+                                                       {"fp16", Precision::kFp16}}),
+      .recompute = absl::GetFlag(FLAGS_recompute),
+      .lora_rank = at_least(FLAGS_lora_rank, 0),
+  };
+}
+
 OptimizerOptions optimizer_options() {
   return {
       .kind = one_of<OptimizerKind>(
@@ -141,6 +167,10 @@ lockstep::InitOptions world_options() {
 void check_combinations(const TrainOptions& options) {
   if (options.data.empty()) fail("there is no data: give --data=FILE, a folder or mock");
   if (options.eval_every > 0 && options.val_data.empty()) fail("--eval_every needs --val_data");
+  const ModelOptions& model = options.model_options;
+  if (model.strategy == lockstep::Strategy::kDdp && model.replicas > 1) {
+    fail("--replicas needs a strategy that shards; with --strategy=ddp every rank is a replica");
+  }
   const OptimizerOptions& optimizer = options.optimizer;
   if (optimizer.min_lr > optimizer.lr) {
     fail("--min_lr (", optimizer.min_lr, ") must not exceed --lr (", optimizer.lr, ")");
@@ -168,6 +198,7 @@ TrainOptions parse_flags(int argc, char** argv) {
   TrainOptions options = {
       .model = absl::GetFlag(FLAGS_model),
       .dropout = fraction(FLAGS_dropout),
+      .model_options = model_options(),
       .data = paths(FLAGS_data),
       .val_data = paths(FLAGS_val_data),
       .dealing = {.deal = one_of<Deal>(FLAGS_deal,
@@ -183,6 +214,7 @@ TrainOptions parse_flags(int argc, char** argv) {
       .clip = at_least(FLAGS_clip, 0),
       .world = world_options(),
       .eval_every = at_least(FLAGS_eval_every, 0),
+      .summary = absl::GetFlag(FLAGS_summary),
       .metrics = absl::GetFlag(FLAGS_metrics),
       .sample_tokens = at_least(FLAGS_sample_tokens, 0),
   };

@@ -1,6 +1,7 @@
 #include "lockstep/examples/transformer/gpt2.h"
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <optional>
 
@@ -39,8 +40,18 @@ Conv1DImpl::Conv1DImpl(std::int64_t inputs, std::int64_t outputs, double weight_
     : weight(register_parameter("weight", normal_matrix(inputs, outputs, weight_std))),
       bias(register_parameter("bias", torch::zeros({outputs}))) {}
 
+void Conv1DImpl::add_lora(std::int64_t rank) {
+  // With this, x A has the variance of x.
+  const double a_std = 1 / std::sqrt(static_cast<double>(weight.size(0)));
+  lora_a = register_parameter("lora_a", normal_matrix(weight.size(0), rank, a_std));
+  lora_b = register_parameter("lora_b", torch::zeros({rank, weight.size(1)}));
+}
+
 at::Tensor Conv1DImpl::forward(const at::Tensor& x) {
-  return torch::addmm(bias, x.flatten(0, 1), weight).view({x.size(0), x.size(1), -1});
+  const at::Tensor rows = x.flatten(0, 1);
+  at::Tensor y = torch::addmm(bias, rows, weight);
+  if (lora_a.defined()) y = torch::addmm(y, torch::mm(rows, lora_a), lora_b);
+  return y.view({x.size(0), x.size(1), -1});
 }
 
 Gpt2AttentionImpl::Gpt2AttentionImpl(const Gpt2Config& config)
@@ -90,7 +101,8 @@ Gpt2BackboneImpl::Gpt2BackboneImpl(const Gpt2Config& config)
       wte(register_module("wte", embedding(config.vocab_size, config))),
       wpe(register_module("wpe", embedding(config.n_positions, config))),
       h(register_module("h", torch::nn::ModuleList())),
-      ln_f(register_module("ln_f", layer_norm(config))) {
+      ln_f(register_module("ln_f", layer_norm(config))),
+      call_block([](Gpt2Block block, const at::Tensor& x) { return block(x); }) {
   for (std::int64_t layer = 0; layer < config.n_layer; ++layer) h->push_back(Gpt2Block(config));
 }
 
@@ -100,12 +112,21 @@ at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens) {
               ", but got ", tokens.sizes());
   const at::Tensor positions = torch::arange(tokens.size(1), tokens.options());
   at::Tensor x = torch::dropout(wte(tokens) + wpe(positions), config.embd_pdrop, is_training());
-  for (const auto& block : *h) x = block->as<Gpt2Block>()->forward(x);
+  for (std::size_t layer = 0; layer < h->size(); ++layer) {
+    x = call_block(h->ptr<Gpt2BlockImpl>(layer), x);
+  }
   return ln_f(x);
 }
 
 Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
     : transformer(register_module("transformer", Gpt2Backbone(config))) {}
+
+void Gpt2Impl::add_lora(std::int64_t rank) {
+  for (const at::Tensor& parameter : parameters()) parameter.requires_grad_(false);
+  for (const auto& module : transformer->h->modules()) {
+    if (auto* linear = module->as<Conv1D>()) linear->add_lora(rank);
+  }
+}
 
 at::Tensor Gpt2Impl::forward(const at::Tensor& tokens) {
   // The head is tied to the token embedding.

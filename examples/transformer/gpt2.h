@@ -9,6 +9,7 @@
 #include <torch/nn/pimpl.h>
 
 #include <cstdint>
+#include <functional>
 
 #include "lockstep/examples/transformer/gpt2_config.h"  // IWYU pragma: export
 
@@ -17,10 +18,14 @@ namespace transformer {
 /// A linear layer whose weight is [inputs, outputs], as GPT-2's checkpoints store it.
 struct Conv1DImpl : torch::nn::Module {
   Conv1DImpl(std::int64_t inputs, std::int64_t outputs, double weight_std);
+  /// From now on the layer also adds x A B, where A is [inputs, rank] and B starts at zero.
+  void add_lora(std::int64_t rank);
   at::Tensor forward(const at::Tensor& x);
 
   at::Tensor weight;
   at::Tensor bias;
+  at::Tensor lora_a;
+  at::Tensor lora_b;
 };
 TORCH_MODULE(Conv1D);
 
@@ -65,11 +70,15 @@ struct Gpt2BackboneImpl : torch::nn::Module {
   torch::nn::Embedding wpe;
   torch::nn::ModuleList h;
   torch::nn::LayerNorm ln_f;
+  /// How forward() runs each block. Replace it to wrap the blocks, as in activation checkpointing.
+  std::function<at::Tensor(Gpt2Block, const at::Tensor&)> call_block;
 };
 TORCH_MODULE(Gpt2Backbone);
 
 struct Gpt2Impl : torch::nn::Module {
   explicit Gpt2Impl(const Gpt2Config& config);
+  /// Freezes the present weights, and gives each linear layer of the blocks an adapter to train.
+  void add_lora(std::int64_t rank);
   /// Maps [batch, length] token ids to [batch, length, vocab_size] logits.
   at::Tensor forward(const at::Tensor& tokens);
 

@@ -35,6 +35,14 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
     fail("--seq_len (", seq_len, ") must not exceed the model's ", config.n_positions,
          " positions");
   }
+  const ModelOptions& model = options.model_options;
+  if (model.lora_rank > config.n_embd) {
+    fail("--lora_rank (", model.lora_rank, ") must not exceed the model's width of ",
+         config.n_embd);
+  }
+  if (world_size % model.replicas != 0) {
+    fail("--replicas (", model.replicas, ") must divide the number of ranks (", world_size, ")");
+  }
 
   const SampleFormat format = {.seq_len = seq_len, .vocab_size = config.vocab_size};
   Loader training({.paths = options.data,

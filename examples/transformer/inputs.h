@@ -19,7 +19,8 @@ struct Inputs {
   std::optional<std::int64_t> total_steps;
 };
 
-/// Throws if a file is missing or unusable. It is quick, so call it before building the model.
+/// Throws if a file is missing or unusable, or if a flag does not suit the model or the world. It
+/// is quick, so call it before building the model.
 Inputs open_inputs(const TrainOptions& options, int rank, int world_size);
 
 }  // namespace transformer

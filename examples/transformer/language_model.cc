@@ -3,6 +3,8 @@
 #include <utility>
 
 #include "lockstep/examples/transformer/gpt2.h"
+#include "lockstep/fsdp/deferred_init.h"
+#include "lockstep/fsdp/recompute.h"
 
 namespace transformer {
 namespace {
@@ -10,12 +12,36 @@ namespace {
 // Below 1, a small model's text has fewer stray characters.
 constexpr double kTemperature = 0.8;
 
+lockstep::ShardOptions shard_options(const ModelOptions& options, c10::ScalarType dtype,
+                                     const lockstep::World& world) {
+  lockstep::ShardOptions sharding;
+  sharding.strategy(options.strategy);
+  if (options.replicas > 1) {
+    sharding.mesh(lockstep::Mesh(world, {{"replicate", options.replicas}, {"shard", -1}}));
+  }
+  if (dtype != at::kFloat) {
+    sharding.mixed_precision(
+        lockstep::MixedPrecisionPolicy().param_dtype(dtype).reduce_dtype(at::kFloat));
+  }
+  return sharding;
+}
+
 }  // namespace
 
-LanguageModel LanguageModel::build(const Gpt2Config& config, const lockstep::World& world) {
-  const auto model = std::make_shared<Gpt2Impl>(config);
+LanguageModel LanguageModel::build(const Gpt2Config& config, const ModelOptions& options,
+                                   c10::ScalarType dtype, const lockstep::World& world) {
+  const auto model = lockstep::deferred_init([&] {
+    auto gpt2 = std::make_shared<Gpt2Impl>(config);
+    if (options.lora_rank > 0) gpt2->add_lora(options.lora_rank);
+    return gpt2;
+  });
+  if (options.recompute) {
+    model->transformer->call_block = [](Gpt2Block block, const at::Tensor& x) {
+      return lockstep::recompute(std::move(block), x);
+    };
+  }
   return {model, [model](const at::Tensor& tokens) { return model->forward(tokens); }, world,
-          lockstep::ShardOptions().units<Gpt2BlockImpl>()};
+          shard_options(options, dtype, world).units<Gpt2BlockImpl>()};
 }
 
 LanguageModel::LanguageModel(std::shared_ptr<torch::nn::Module> module, Forward forward,
@@ -46,7 +72,8 @@ Sample LanguageModel::generate(const Sample& prompt, std::int64_t count, std::in
   module_->eval();
   at::Tensor tokens = to_device(prompt);
   for (std::int64_t i = 0; i < count; ++i) {
-    const at::Tensor logits = forward_(tokens.slice(0, -context).unsqueeze(0))[0][-1];
+    const at::Tensor logits =
+        forward_(tokens.slice(0, -context).unsqueeze(0))[0][-1].to(at::kFloat);
     tokens = torch::cat({tokens, (logits / kTemperature).softmax(0).multinomial(1)});
   }
   tokens = tokens.cpu();
@@ -56,7 +83,7 @@ Sample LanguageModel::generate(const Sample& prompt, std::int64_t count, std::in
 
 // The logits are the largest activation, and backward does not need them, so they die here.
 at::Tensor LanguageModel::loss(const Batch& batch) {
-  const at::Tensor logits = forward_(to_device(batch.inputs).view({batch.rows, -1}));
+  const at::Tensor logits = forward_(to_device(batch.inputs).view({batch.rows, -1})).to(at::kFloat);
   return torch::cross_entropy_loss(logits.flatten(0, 1), to_device(batch.targets), /*weight=*/{},
                                    at::Reduction::Sum, kNoTarget);
 }

@@ -9,6 +9,7 @@
 #include "lockstep/examples/transformer/data/batch.h"
 #include "lockstep/examples/transformer/data/dataset.h"
 #include "lockstep/examples/transformer/gpt2_config.h"
+#include "lockstep/examples/transformer/options.h"
 #include "lockstep/fsdp/sharded_model.h"
 
 namespace transformer {
@@ -16,8 +17,10 @@ namespace transformer {
 /// A sharded model that predicts the next token. The trainer knows architectures only through this.
 class LanguageModel {
  public:
-  /// Collective. Builds fresh weights from libtorch's generator, and makes each block a unit.
-  static LanguageModel build(const Gpt2Config& config, const lockstep::World& world);
+  /// Collective. Builds fresh weights from libtorch's generator, and makes each block a unit that
+  /// computes in `dtype`.
+  static LanguageModel build(const Gpt2Config& config, const ModelOptions& options,
+                             c10::ScalarType dtype, const lockstep::World& world);
 
   const lockstep::ShardedModel& sharded() const { return sharded_; }
   std::int64_t parameter_count() const;
@@ -30,7 +33,7 @@ class LanguageModel {
   Sample generate(const Sample& prompt, std::int64_t count, std::int64_t context);
 
  private:
-  /// From [batch, length] tokens to [batch, length, vocabulary] logits.
+  /// From [batch, length] tokens to [batch, length, vocabulary] logits, in the model's dtype.
   using Forward = std::function<at::Tensor(const at::Tensor&)>;
 
   LanguageModel(std::shared_ptr<torch::nn::Module> module, Forward forward,

@@ -18,11 +18,13 @@ lockstep::Optimizer::ParamGroups decay_matrices_only(const lockstep::ShardedMode
   std::vector<at::Tensor> matrices;
   std::vector<at::Tensor> vectors;
   for (const at::Tensor& parameter : model.parameters()) {
-    (parameter.dim() >= 2 ? matrices : vectors).push_back(parameter);
+    if (parameter.requires_grad()) (parameter.dim() >= 2 ? matrices : vectors).push_back(parameter);
   }
   lockstep::Optimizer::ParamGroups groups;
   groups.emplace_back(matrices, std::make_unique<TorchOptions>(options.weight_decay(weight_decay)));
-  groups.emplace_back(vectors, std::make_unique<TorchOptions>(options.weight_decay(0)));
+  if (!vectors.empty()) {
+    groups.emplace_back(vectors, std::make_unique<TorchOptions>(options.weight_decay(0)));
+  }
   return groups;
 }
 

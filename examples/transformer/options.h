@@ -7,11 +7,21 @@
 
 #include "lockstep/collectives/init_options.h"
 #include "lockstep/examples/transformer/data/dealer.h"
+#include "lockstep/fsdp/shard_options.h"
 
 namespace transformer {
 
 enum class OptimizerKind : std::uint8_t { kAdamW, kSgd };
 enum class ScheduleKind : std::uint8_t { kConstant, kCosine };
+enum class Precision : std::uint8_t { kAuto, kFp32, kBf16, kFp16 };
+
+struct ModelOptions {
+  lockstep::Strategy strategy{};
+  int replicas{};
+  Precision precision{};
+  bool recompute{};
+  std::int64_t lora_rank{};
+};
 
 struct OptimizerOptions {
   OptimizerKind kind{};
@@ -27,6 +37,7 @@ struct OptimizerOptions {
 struct TrainOptions {
   std::string model;
   std::optional<double> dropout;
+  ModelOptions model_options;
 
   std::vector<std::string> data;
   std::vector<std::string> val_data;
@@ -43,6 +54,7 @@ struct TrainOptions {
   lockstep::InitOptions world;
 
   std::int64_t eval_every{};
+  bool summary{};
   std::string metrics;
   std::int64_t sample_tokens{};
 };

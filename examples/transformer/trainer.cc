@@ -15,7 +15,7 @@
 #include <utility>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -24,6 +24,7 @@
 #include "lockstep/examples/transformer/inputs.h"
 #include "lockstep/examples/transformer/language_model.h"
 #include "lockstep/examples/transformer/optimizer.h"
+#include "lockstep/examples/transformer/precision.h"
 #include "lockstep/examples/transformer/report/metrics_file.h"
 #include "lockstep/examples/transformer/report/printable.h"
 #include "lockstep/examples/transformer/report/progress.h"
@@ -35,16 +36,8 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::int64_t kByteVocabulary = 256;
-
-// Wrap the inside of each Join too: its destructor would fail the world first, without the reason.
-void abort_world_on_error(const lockstep::World& world, absl::FunctionRef<void()> work) {
-  try {
-    work();
-  } catch (const std::exception& error) {
-    world.abort(message_of(error));
-    throw;
-  }
-}
+// In fp16, one batch can overflow in forward. If this many do in a row, the weights have diverged.
+constexpr int kFp16OverflowsInARow = 10;
 
 // Ranks that disagree here would train some samples twice and others never, without an error.
 void check_ranks_agree(const lockstep::World& world, const TrainOptions& options,
@@ -71,8 +64,10 @@ class Trainer : public lockstep::Joinable {
                      ? std::make_optional<MetricsFile>(options.metrics)
                      : std::nullopt),
         progress_(std::cout, stdout_is_terminal(), inputs_.total_steps),
-        model_(LanguageModel::build(inputs_.config, world)),
-        optimizer_(make_optimizer(model_.sharded(), options.optimizer, inputs_.total_steps)) {}
+        dtype_(choose_dtype(options.model_options.precision, world)),
+        model_(LanguageModel::build(inputs_.config, options.model_options, dtype_, world)),
+        optimizer_(make_optimizer(model_.sharded(), options.optimizer, inputs_.total_steps)),
+        scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)) {}
 
   void run() {
     describe_run();
@@ -102,17 +97,14 @@ class Trainer : public lockstep::Joinable {
 
   void train_epoch(std::int64_t epoch) {
     lockstep::Join join(world_, {this});
-    abort_world_on_error(world_, [&] {
-      const std::int64_t batches = inputs_.training.batch_count();
-      for (std::int64_t first = 0; first < batches && !is_finished();
-           first += options_.accumulate) {
-        const LocalStep local =
-            train_step(epoch, first, std::min(first + options_.accumulate, batches));
-        lockstep::Join::notify_join_context(*this);
-        end_step(local);
-      }
-      join.finish();
-    });
+    const std::int64_t batches = inputs_.training.batch_count();
+    for (std::int64_t first = 0; first < batches && !is_finished(); first += options_.accumulate) {
+      const LocalStep local =
+          train_step(epoch, first, std::min(first + options_.accumulate, batches));
+      lockstep::Join::notify_join_context(*this);
+      end_step(local);
+    }
+    join.finish();
   }
 
   LocalStep train_step(std::int64_t epoch, std::int64_t first_batch, std::int64_t end_batch) {
@@ -121,15 +113,18 @@ class Trainer : public lockstep::Joinable {
     for (std::int64_t index = first_batch; index < end_batch; ++index) {
       const Batch batch = inputs_.training.batch(epoch, index);
       const at::Tensor loss = model_.training_loss(batch);
-      model_.sharded().backward(loss, /*weight=*/static_cast<double>(batch.target_count));
+      model_.sharded().backward(scaler_.scale(loss),
+                                /*weight=*/static_cast<double>(batch.target_count));
       local.loss_sum += loss.detach();
       local.tokens += batch.target_count;
     }
+    scaler_.unscale_(*optimizer_);
     // The norm is reported even when clipping is off.
     local.grad_norm = model_.sharded().clip_grad_norm_(
         options_.clip > 0 ? options_.clip : std::numeric_limits<double>::infinity());
     local.lr = optimizer_->next_lr();
-    optimizer_->step();
+    scaler_.step(*optimizer_);
+    scaler_.update();
     return local;
   }
 
@@ -142,11 +137,16 @@ class Trainer : public lockstep::Joinable {
       step_start_ = now;
       if (metrics_) metrics_->write_step(*report);
       progress_.show_step(*report);
-      if (!std::isfinite(report->loss)) {
-        fail("the loss is not finite at step ", step_, "; try a lower --lr");
-      }
+      check_not_diverged(report->loss);
     }
     if (is_evaluation_step()) evaluate();
+  }
+
+  void check_not_diverged(double loss) {
+    non_finite_losses_ = std::isfinite(loss) ? 0 : non_finite_losses_ + 1;
+    if (non_finite_losses_ >= (dtype_ == at::kHalf ? kFp16OverflowsInARow : 1)) {
+      fail("the loss is not finite at step ", step_, "; try a lower --lr");
+    }
   }
 
   // Ranks may have different numbers of batches. That needs no Join: one that is waiting in a
@@ -182,10 +182,15 @@ class Trainer : public lockstep::Joinable {
   }
 
   void describe_run() {
-    note(absl::StrFormat("%s: %.1fM parameters, sharded over %d %s on %s", options_.model,
-                         static_cast<double>(model_.parameter_count()) / 1e6, world_.size(),
+    const bool sharded = options_.model_options.strategy != lockstep::Strategy::kDdp;
+    note(absl::StrFormat("%s: %.1fM parameters in %s, %s over %d %s on %s", options_.model,
+                         static_cast<double>(model_.parameter_count()) / 1e6, name_of(dtype_),
+                         sharded ? "sharded" : "replicated", world_.size(),
                          world_.size() == 1 ? "rank" : "ranks",
                          c10::DeviceTypeName(world_.device().type())));
+    if (options_.summary) {
+      note(std::string(absl::StripTrailingAsciiWhitespace(model_.sharded().summary())));
+    }
     if (is_mock(options_.data)) return;
     note(absl::StrCat("samples per epoch, by rank: ",
                       absl::StrJoin(inputs_.training.samples_per_rank(), ", ")));
@@ -203,9 +208,12 @@ class Trainer : public lockstep::Joinable {
   // Opened before the model is built, which can take minutes, so that a bad path fails at once.
   std::optional<MetricsFile> metrics_;
   Progress progress_;
+  c10::ScalarType dtype_;
   LanguageModel model_;
   std::unique_ptr<lockstep::Optimizer> optimizer_;
+  lockstep::GradScaler scaler_;
   std::int64_t step_ = 0;
+  int non_finite_losses_ = 0;
   Clock::time_point step_start_;
 };
 
@@ -217,7 +225,7 @@ std::string message_of(const std::exception& error) {
 }
 
 void train(const TrainOptions& options, const lockstep::World& world) {
-  abort_world_on_error(world, [&] {
+  try {
     Inputs inputs = open_inputs(options, world.rank(), world.size());
     check_ranks_agree(world, options, inputs);
     torch::manual_seed(options.dealing.seed);
@@ -225,7 +233,10 @@ void train(const TrainOptions& options, const lockstep::World& world) {
     // Each rank draws its own dropout masks.
     torch::manual_seed(options.dealing.seed + 1 + world.rank());
     trainer.run();
-  });
+  } catch (const std::exception& error) {
+    world.abort(message_of(error));
+    throw;
+  }
 }
 
 }  // namespace transformer
