@@ -13,7 +13,7 @@
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/autograd_bridge.h"
 
-namespace lockstep {
+namespace lockstep::internal {
 namespace {
 
 namespace autograd = torch::autograd;
@@ -147,7 +147,7 @@ struct Recompute : autograd::Function<Recompute> {
 
 }  // namespace
 
-Tensors recompute(TensorsFunction function, const Tensors& inputs) {
+Tensors recompute_list(TensorsFunction function, const Tensors& inputs) {
   if (!c10::GradMode::is_enabled()) return function(inputs);
   Tensors defined = inputs;
   std::erase_if(defined, [](const at::Tensor& input) { return !input.defined(); });
@@ -155,4 +155,4 @@ Tensors recompute(TensorsFunction function, const Tensors& inputs) {
                           at::empty({0}).requires_grad_(), at::TensorList(defined));
 }
 
-}  // namespace lockstep
+}  // namespace lockstep::internal

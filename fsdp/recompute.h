@@ -9,18 +9,12 @@
 
 namespace lockstep {
 
+namespace internal {
+
 using TensorsFunction = std::function<std::vector<at::Tensor>(const std::vector<at::Tensor>&)>;
 
-/// Activation checkpointing. Returns `function(inputs)`, but keeps only the inputs, and calls it
-/// again during backward, with the same random numbers and autocast settings. Not collective, and
-/// it works without a sharded model too.
-///
-/// `function` is kept until then, so it must not capture anything shorter-lived by reference. Pass
-/// in every activation that it uses; parameters it may simply use. Its side effects happen twice,
-/// and gradients pass through it only in a plain backward(), not in autograd::grad.
-std::vector<at::Tensor> recompute(TensorsFunction function, const std::vector<at::Tensor>& inputs);
-
-namespace internal {
+std::vector<at::Tensor> recompute_list(TensorsFunction function,
+                                       const std::vector<at::Tensor>& inputs);
 
 template <typename Function, std::size_t... kIndices>
 TensorsFunction taking_a_list(Function function, std::index_sequence<kIndices...> /*indices*/) {
@@ -31,10 +25,22 @@ TensorsFunction taking_a_list(Function function, std::index_sequence<kIndices...
 
 }  // namespace internal
 
+/// Activation checkpointing. Returns `function(inputs)`, a vector of tensors, but keeps only the
+/// inputs, and calls it again during backward, with the same random numbers and autocast settings.
+/// Not collective, and it works without a sharded model too.
+///
+/// `function` is kept until then, so it must not capture anything shorter-lived by reference. Pass
+/// in every activation that it uses; parameters it may simply use. Its side effects happen twice,
+/// and gradients pass through it only in a plain backward(), not in autograd::grad.
+template <typename Function>  // Asking whether a ModuleHolder is a std::function does not compile.
+std::vector<at::Tensor> recompute(Function function, const std::vector<at::Tensor>& inputs) {
+  return internal::recompute_list(std::move(function), inputs);
+}
+
 /// The same, for a module or function that takes tensors and returns one: `recompute(block, x)`.
 template <typename Function, typename... More>
 at::Tensor recompute(Function function, const at::Tensor& input, const More&... more) {
-  return recompute(
+  return internal::recompute_list(
              internal::taking_a_list(std::move(function), std::index_sequence_for<int, More...>()),
              std::vector<at::Tensor>{input, more...})
       .front();

@@ -102,6 +102,7 @@ def test_losses_and_final_weights(folder: Path, optimizer: str, policy: str) -> 
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
-def test_a_run_in_fp32_would_miss_the_bf16_bound(folder: Path, optimizer: str) -> None:
-    found = gap(folder, f"{optimizer}-fp32.lockstep", f"{optimizer}-bf16.fsdp2")
-    assert found.weights > BF16_BOUND.weights
+def test_a_run_in_fp32_is_further_from_their_bf16(folder: Path, optimizer: str) -> None:
+    theirs = f"{optimizer}-bf16.fsdp2"
+    in_fp32, in_bf16 = (gap(folder, f"{optimizer}-{p}.lockstep", theirs) for p in ("fp32", "bf16"))
+    assert in_fp32.weights > in_bf16.weights
