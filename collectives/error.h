@@ -20,6 +20,12 @@ class WorldError : public Error {
   using Error::Error;
 };
 
+/// A file is missing from a checkpoint, is cut short, or does not hold what its format says.
+class DamagedFile : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Thrown on every rank, under JoinOptions::throw_on_early_termination, once a rank has run out of
 /// work. The Join is then over, and the world can still be used.
 class EarlyTermination : public Error {

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <vector>
 
 #include "lockstep/collectives/reduce_op.h"
 
@@ -22,6 +23,7 @@ class Communicator {
   virtual void reduce_scatter(const at::Tensor& mine, const at::Tensor& whole, ReduceOp op) = 0;
   virtual void all_reduce(const at::Tensor& tensor, ReduceOp op) = 0;
   virtual void broadcast(const at::Tensor& tensor, int root) = 0;
+  virtual void all_to_all(std::vector<at::Tensor> incoming, std::vector<at::Tensor> outgoing) = 0;
 
   // Says, on any thread and without blocking, whether the current stream has got this far.
   using Marker = std::function<bool()>;

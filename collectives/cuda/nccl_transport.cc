@@ -97,6 +97,12 @@ class NcclTransport final : public Transport {
     watchdog_.run("broadcast", bytes, [&](Communicator& nccl) { nccl.broadcast(bytes, root); });
   }
 
+  void all_to_all(Stream /*stream*/, const std::vector<at::Tensor>& incoming,
+                  const std::vector<at::Tensor>& outgoing) override {
+    watchdog_.run("all-to-all", std::ranges::max(incoming, {}, &at::Tensor::numel),
+                  [&](Communicator& nccl) { nccl.all_to_all(incoming, outgoing); });
+  }
+
   void abort() override { watchdog_.abort(); }
 
  private:

@@ -100,6 +100,10 @@ class NcclCommunicator final : public Communicator {
     group_->broadcast(tensors, options);
   }
 
+  void all_to_all(std::vector<at::Tensor> incoming, std::vector<at::Tensor> outgoing) override {
+    group_->alltoall(incoming, outgoing, on_current_stream<c10d::AllToAllOptions>());
+  }
+
   Marker mark() override {
     auto event = std::make_shared<at::cuda::CUDAEvent>();
     event->record(c10::cuda::getCurrentCUDAStream(device_.index()));

@@ -92,6 +92,21 @@ class PairwiseTransport final : public Transport {
     }
   }
 
+  void all_to_all(Stream stream, const std::vector<at::Tensor>& incoming,
+                  const std::vector<at::Tensor>& outgoing) override {
+    Transfers transfers;
+    for (int distance = 1; distance < size(); ++distance) {
+      if (const int from = behind(distance); incoming[from].numel() > 0) {
+        transfers.push_back(messenger_->receive(stream, incoming[from], members_[from]));
+      }
+      if (const int to = ahead(distance); outgoing[to].numel() > 0) {
+        transfers.push_back(messenger_->send(stream, outgoing[to], members_[to]));
+      }
+    }
+    incoming[rank()].copy_(outgoing[rank()]);
+    wait_for(transfers);
+  }
+
   void abort() override {
     if (messenger_) messenger_->abort();
   }

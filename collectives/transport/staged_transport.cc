@@ -39,6 +39,18 @@ class StagedTransport final : public Transport {
     if (rank() != root) tensor.copy_(staged);
   }
 
+  void all_to_all(Stream stream, const std::vector<at::Tensor>& incoming,
+                  const std::vector<at::Tensor>& outgoing) override {
+    std::vector<at::Tensor> received;
+    std::vector<at::Tensor> sent;
+    for (int peer = 0; peer < size(); ++peer) {
+      received.push_back(host_tensor_like(incoming[peer]));
+      sent.push_back(host_tensor_like(outgoing[peer]).copy_(outgoing[peer]));
+    }
+    host_->all_to_all(stream, received, sent);
+    for (int peer = 0; peer < size(); ++peer) incoming[peer].copy_(received[peer]);
+  }
+
   void abort() override { host_->abort(); }
 
  private:

@@ -35,6 +35,10 @@ class Transport {
   // Leaves the same bits on every rank.
   virtual void all_reduce(Stream stream, const at::Tensor& tensor, ReduceOp op) = 0;
   virtual void broadcast(Stream stream, const at::Tensor& tensor, int root) = 0;
+  // Sends `outgoing[r]` to rank r, and fills `incoming[r]` from it. All hold bytes, and may be
+  // empty.
+  virtual void all_to_all(Stream stream, const std::vector<at::Tensor>& incoming,
+                          const std::vector<at::Tensor>& outgoing) = 0;
 
   // Makes calls in progress, and all later ones, end soon. Safe from any thread.
   virtual void abort() = 0;

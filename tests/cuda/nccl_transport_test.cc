@@ -45,6 +45,9 @@ class ScriptedCommunicator : public Communicator {
   }
   void all_reduce(const at::Tensor&, ReduceOp) override { on_call("collective"); }
   void broadcast(const at::Tensor&, int) override { on_call("collective"); }
+  void all_to_all(std::vector<at::Tensor>, std::vector<at::Tensor>) override {
+    on_call("collective");
+  }
   Marker mark() override {
     return [this] { return !stream_is_stuck; };
   }
