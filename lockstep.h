@@ -1,15 +1,17 @@
 // Lockstep's whole public API.
 #pragma once
 
-#include "lockstep/collectives/mesh.h"          // IWYU pragma: export
-#include "lockstep/collectives/world.h"         // IWYU pragma: export
-#include "lockstep/fsdp/broadcast.h"            // IWYU pragma: export
-#include "lockstep/fsdp/deferred_init.h"        // IWYU pragma: export
-#include "lockstep/fsdp/optim/adamw.h"          // IWYU pragma: export
-#include "lockstep/fsdp/optim/grad_scaler.h"    // IWYU pragma: export
-#include "lockstep/fsdp/optim/optimizer.h"      // IWYU pragma: export
-#include "lockstep/fsdp/optim/schedule.h"       // IWYU pragma: export
-#include "lockstep/fsdp/recompute.h"            // IWYU pragma: export
-#include "lockstep/fsdp/sharded_model.h"        // IWYU pragma: export
-#include "lockstep/join/distributed_sampler.h"  // IWYU pragma: export
-#include "lockstep/join/join.h"                 // IWYU pragma: export
+#include "lockstep/collectives/mesh.h"              // IWYU pragma: export
+#include "lockstep/collectives/world.h"             // IWYU pragma: export
+#include "lockstep/fsdp/broadcast.h"                // IWYU pragma: export
+#include "lockstep/fsdp/checkpoint/checkpointer.h"  // IWYU pragma: export
+#include "lockstep/fsdp/checkpoint/weights.h"       // IWYU pragma: export
+#include "lockstep/fsdp/deferred_init.h"            // IWYU pragma: export
+#include "lockstep/fsdp/optim/adamw.h"              // IWYU pragma: export
+#include "lockstep/fsdp/optim/grad_scaler.h"        // IWYU pragma: export
+#include "lockstep/fsdp/optim/optimizer.h"          // IWYU pragma: export
+#include "lockstep/fsdp/optim/schedule.h"           // IWYU pragma: export
+#include "lockstep/fsdp/recompute.h"                // IWYU pragma: export
+#include "lockstep/fsdp/sharded_model.h"            // IWYU pragma: export
+#include "lockstep/join/distributed_sampler.h"      // IWYU pragma: export
+#include "lockstep/join/join.h"                     // IWYU pragma: export

@@ -78,6 +78,7 @@ Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
     : context_(runtime, plan, settings),
       buffers_(plan.buffers),
       ignored_(plan.ignored),
+      names_(plan.names),
       pager_(context_),
       reducer_(context_),
       ledger_(context_.layout.parameter_count()),
@@ -193,6 +194,18 @@ bool Engine::step(const std::vector<int>& parameters, Update update) {
   ledger_.clear(unreached);
   age_host_cache();
   return !skipped;
+}
+
+void Engine::overwrite_shards(absl::FunctionRef<void()> write) {
+  Uses uses;
+  for (const Flat& flat : layout().flats) uses.writes.push_back(flat.shard);
+  for (const Parameter& parameter : layout().parameters) {
+    parameter.tensor.unsafeGetTensorImpl()->bump_version();
+  }
+  pager_.evict_all();
+  pager_.gatherer().begin_update();
+  context_.streams.run(Stream::kCompute, "load", uses, [&] { write(); });
+  pager_.gatherer().end_update();
 }
 
 void Engine::attend(const Meeting& meeting, const RankSet& active) {

@@ -47,6 +47,7 @@ class Engine final : public Participant {
   Gradients& gradients() { return gradients_; }
   const std::vector<NamedTensor>& buffers() const { return buffers_; }
   const std::vector<NamedTensor>& ignored() const { return ignored_; }
+  const std::vector<NamedTensor>& names() const { return names_; }
   ShardStats stats() const;
 
   // A parameter's master values, in one dimension. Other ranks serve this, as they do a gather.
@@ -68,6 +69,9 @@ class Engine final : public Participant {
   // For the body of an optimizer's meeting. Lets `update` change the shards of `parameters`, and
   // clears their gradients. Returns false if the step was skipped for want of weight.
   bool step(const std::vector<int>& parameters, Update update);
+
+  // For the body of a meeting. Lets `write` change any shard, and drops what was gathered.
+  void overwrite_shards(absl::FunctionRef<void()> write);
 
   void attend(const Meeting& meeting, const RankSet& active) override;
   void serve(const Request& request) override;
@@ -96,6 +100,7 @@ class Engine final : public Participant {
   ModelContext context_;
   std::vector<NamedTensor> buffers_;
   std::vector<NamedTensor> ignored_;
+  std::vector<NamedTensor> names_;
   Pager pager_;
   Reducer reducer_;
   Ledger ledger_;

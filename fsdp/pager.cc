@@ -140,7 +140,9 @@ void Pager::add_holds(int count) {
 
 void Pager::check_unpinned() const {
   if (residency_.has_pins()) {
-    throw Error("an optimizer cannot step while an unshard() scope of its model is alive");
+    throw Error(
+        "an optimizer cannot step while an unshard() scope of its model is alive, nor can weights "
+        "be loaded");
   }
 }
 

@@ -170,6 +170,12 @@ void leave_out(ModuleNode& node, const at::Tensor& tensor, std::vector<NamedTens
   for (ModuleNode& child : node.children) leave_out(child, tensor, left_out);
 }
 
+void list_names(const ModuleNode& node, std::vector<NamedTensor>& names) {
+  names.insert(names.end(), node.parameters.begin(), node.parameters.end());
+  names.insert(names.end(), node.buffers.begin(), node.buffers.end());
+  for (const ModuleNode& child : node.children) list_names(child, names);
+}
+
 }  // namespace
 
 std::string join_path(const std::string& path, const std::string& name) {
@@ -191,6 +197,8 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
     if (pick(root, pattern)) continue;
     throw Error(absl::StrCat("the pattern '", pattern, "' of units_named matches no submodule"));
   }
+  std::vector<NamedTensor> names;
+  list_names(root, names);
   std::vector<NamedTensor> ignored;
   for (const at::Tensor& tensor : options.ignored_parameters()) {
     leave_out(root, tensor, ignored);
@@ -199,6 +207,7 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
   }
   UnitPlan plan = Planner(root, min_unit_elements(options)).take();
   plan.ignored = std::move(ignored);
+  plan.names = std::move(names);
   if (plan.parameters.empty()) throw Error("cannot shard a module that has no parameters");
   return plan;
 }

@@ -45,6 +45,8 @@ struct UnitPlan {
   std::vector<at::Tensor> parameters;
   std::vector<NamedTensor> buffers;
   std::vector<NamedTensor> ignored;
+  // Every name of every parameter and buffer. A tied one has several.
+  std::vector<NamedTensor> names;
 };
 
 std::string join_path(const std::string& path, const std::string& name);

@@ -53,6 +53,10 @@ DistributedSampler::DistributedSampler(std::size_t dataset_size, const World& wo
     : state_(std::make_shared<State>(State{dataset_size, static_cast<std::size_t>(world.rank()),
                                            static_cast<std::size_t>(world.size()), options})) {}
 
+std::size_t DistributedSampler::dataset_size() const { return state_->size; }
+
+const SamplerOptions& DistributedSampler::options() const { return state_->options; }
+
 SamplerPosition DistributedSampler::position_after(std::size_t batches) const {
   return state_->after(batches * state_->batch_size);
 }

@@ -37,6 +37,9 @@ class DistributedSampler : public torch::data::samplers::Sampler<> {
   DistributedSampler(std::size_t dataset_size, const World& world,
                      const SamplerOptions& options = {});
 
+  std::size_t dataset_size() const;
+  const SamplerOptions& options() const;
+
   /// Where all ranks stand once each has trained `batches` batches of the current pass, or has run
   /// out. A loader's workers read ahead, so only the training loop knows that number. Resume every
   /// rank from rank 0's position: it is the last to run out.

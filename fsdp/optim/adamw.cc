@@ -74,6 +74,24 @@ class AdamWRule final : public UpdateRule {
     }
   }
 
+  State state(std::size_t group, std::size_t index) override {
+    const kernels::AdamWSlice& slice = groups_[group][index];
+    if (!slice.step.defined()) return {};
+    State state{slice.step.item<std::int64_t>(),
+                {{"exp_avg", slice.exp_avg}, {"exp_avg_sq", slice.exp_avg_sq}}};
+    if (slice.max_exp_avg_sq.defined()) state.moments["max_exp_avg_sq"] = slice.max_exp_avg_sq;
+    return state;
+  }
+
+  void set_state(std::size_t group, std::size_t index, State state) override {
+    kernels::AdamWSlice& slice = groups_[group][index];
+    slice.exp_avg = state.moments["exp_avg"];
+    slice.exp_avg_sq = state.moments["exp_avg_sq"];
+    slice.max_exp_avg_sq = state.moments["max_exp_avg_sq"];
+    slice.step.reset();
+    if (state.step) slice.step = allocate(1, at::kLong, slice.param.device()).fill_(*state.step);
+  }
+
  private:
   std::vector<std::vector<kernels::AdamWSlice>> groups_;
 };

@@ -48,6 +48,7 @@ class ShardedScaler final : public Participant {
 
   bool enabled() const { return options_.enabled(); }
   const at::Tensor& scale() const { return scale_; }
+  const at::Tensor& good_steps() const { return good_steps_; }
 
   bool has_unscaled(const ShardedOptimizer& optimizer) const {
     const auto found = unscaled_before_step_.find(optimizer.id());
@@ -133,6 +134,11 @@ void GradScaler::step(Optimizer& optimizer, CallSite site) {
 }
 
 void GradScaler::update(CallSite site) { impl_->update(site); }
+
+std::pair<at::Tensor, at::Tensor> GradScaler::state() const {
+  if (!impl_->enabled()) return {};
+  return {impl_->scale(), impl_->good_steps()};
+}
 
 at::Tensor GradScaler::get_scale() const { return impl_->scale().clone(); }
 

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "lockstep/fsdp/optim/optimizer.h"
 
@@ -61,6 +62,10 @@ class GradScaler {
   at::Tensor get_scale() const;
 
  private:
+  friend class Checkpointer;
+  // The scale, and the updates since it last changed or overflowed. Undefined if not enabled.
+  std::pair<at::Tensor, at::Tensor> state() const;
+
   std::unique_ptr<internal::ShardedScaler> impl_;
 };
 

@@ -26,7 +26,7 @@ void visit_adam(Options& options, const Visit& visit) {
   visit("amsgrad", options.amsgrad());
 }
 
-// Calls visit(name, field) for each option, which it may change.
+// Calls visit(name, field) for each option, which it may change. Checkpoints store the names.
 template <typename Visit>
 void visit_fields(optim::OptimizerOptions& options, const Visit& visit) {
   double lr = options.get_lr();
@@ -62,6 +62,12 @@ std::vector<double> read_hyperparameters(optim::OptimizerOptions& options) {
   return values;
 }
 
+std::vector<std::string> hyperparameter_names(optim::OptimizerOptions& options) {
+  std::vector<std::string> names;
+  visit_fields(options, [&](const char* name, double /*value*/) { names.emplace_back(name); });
+  return names;
+}
+
 void write_hyperparameters(optim::OptimizerOptions& options, std::span<const double> values) {
   std::size_t next = 0;
   visit_fields(options, [&]<typename Field>(const char* /*name*/, Field& field) {
@@ -76,6 +82,15 @@ std::string describe_hyperparameters(optim::OptimizerOptions& options) {
       absl::StrAppend(&text, text.empty() ? "" : " ", name, "=", value);
   });
   return text;
+}
+
+std::string optimizer_kind(const optim::OptimizerOptions& options) {
+  if (dynamic_cast<const optim::AdamWOptions*>(&options) != nullptr) return "AdamW";
+  if (dynamic_cast<const optim::AdamOptions*>(&options) != nullptr) return "Adam";
+  if (dynamic_cast<const optim::SGDOptions*>(&options) != nullptr) return "SGD";
+  if (dynamic_cast<const optim::RMSpropOptions*>(&options) != nullptr) return "RMSprop";
+  if (dynamic_cast<const optim::AdagradOptions*>(&options) != nullptr) return "Adagrad";
+  return "custom";
 }
 
 void require_elementwise(const optim::OptimizerOptions& options) {

@@ -9,7 +9,7 @@ namespace {
 [[noreturn]] void refuse_archive() {
   throw Error(
       "a sharded optimizer cannot be saved to or loaded from a libtorch archive, since each rank "
-      "holds only a part of its state");
+      "holds only a part of its state. Use lockstep::Checkpointer");
 }
 
 }  // namespace

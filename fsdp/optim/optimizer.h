@@ -72,12 +72,14 @@ class Optimizer : public torch::optim::Optimizer {
   /// The learning rate that the next step will use for a group.
   double next_lr(std::size_t group = 0) const;
 
-  /// These throw: the state is sharded, and a libtorch archive holds whole tensors.
+  /// These throw: the state is sharded, and a libtorch archive holds whole tensors. Use a
+  /// Checkpointer.
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
  private:
   friend class AdamW;
+  friend class Checkpointer;
   friend class GradScaler;
 
   using RuleBuilder = std::function<std::unique_ptr<internal::UpdateRule>(const ParamGroups&)>;

@@ -40,6 +40,16 @@ class ShardedOptimizer final : public Participant {
   Engine& engine() const { return *engine_; }
   const std::vector<int>& parameters() const { return parameters_; }
 
+  // For checkpoints.
+  Groups& groups() const { return *groups_; }
+  void set_step_count(std::int64_t count) { step_count_ = count; }
+  UpdateRule::State state(int parameter) const {
+    return rule_->state(places_[parameter].group, places_[parameter].index);
+  }
+  void set_state(int parameter, UpdateRule::State state) {
+    rule_->set_state(places_[parameter].group, places_[parameter].index, std::move(state));
+  }
+
   void attend(const Meeting& meeting, const RankSet& active) override;
 
  private:

@@ -3,8 +3,12 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 namespace lockstep::internal {
@@ -25,7 +29,18 @@ class UpdateRule {
     std::vector<Gradient> gradients{};
   };
 
+  // What is kept for one parameter between steps, under libtorch's names. Empty until its first.
+  struct State {
+    std::optional<std::int64_t> step{};
+    std::map<std::string, at::Tensor> moments{};  // Each like the view.
+  };
+
   virtual ~UpdateRule() = default;
+
+  // The moments are the rule's own tensors. Throws if the state is of a kind unknown to Lockstep.
+  virtual State state(std::size_t group, std::size_t index) = 0;
+  // Takes what state() gave for the same kind of optimizer.
+  virtual void set_state(std::size_t group, std::size_t index, State state) = 0;
 
   // A parameter whose factor is not finite must not change, nor its state.
   virtual void update(std::span<const Group> groups) = 0;

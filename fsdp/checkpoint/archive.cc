@@ -1,0 +1,175 @@
+#include "lockstep/fsdp/checkpoint/archive.h"
+
+#include <fcntl.h>
+#include <torch/nn/module.h>
+#include <torch/serialize/input-archive.h>
+#include <torch/serialize/output-archive.h>
+
+#include <map>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/wire.h"
+#include "lockstep/fsdp/checkpoint/consensus.h"
+#include "lockstep/fsdp/shard_io.h"
+#include "lockstep/offload/file.h"
+
+namespace lockstep::internal {
+namespace {
+
+namespace fs = std::filesystem;
+using Tensors = std::map<std::string, at::Tensor>;
+
+constexpr std::string_view kZipMagic = "PK\3\4";
+constexpr int kMaxDepth = 256;
+
+void collect(const std::string& name, const c10::IValue& value, int depth, Tensors& tensors) {
+  TORCH_CHECK(depth < kMaxDepth, "its modules are nested over ", kMaxDepth, " deep");
+  if (value.isTensor() && value.toTensor().defined()) tensors[name] = value.toTensor().detach();
+  if (!value.isObject()) return;
+  const c10::ivalue::Object& object = value.toObjectRef();
+  for (std::size_t slot = 0; slot < object.slots().size(); ++slot) {
+    collect(join_path(name, object.type()->getAttributeName(slot)), object.getSlot(slot), depth + 1,
+            tensors);
+  }
+}
+
+Tensors read_archive(const fs::path& path) {
+  Tensors tensors;
+  try {
+    torch::serialize::InputArchive archive;
+    archive.load_from(path.string(), at::kCPU);
+    for (const std::string& key : archive.keys()) {
+      c10::IValue value;
+      archive.read(key, value);
+      collect(key, value, 0, tensors);
+    }
+  } catch (const c10::Error& error) {
+    fail_damaged(path, absl::StrCat("it is not what libtorch's torch::save writes for a module. If "
+                                    "Python saved it, convert it to safetensors. libtorch says: ",
+                                    error.what_without_backtrace()));
+  }
+  // That is how a tensor registered as undefined, such as a missing bias, comes back.
+  std::erase_if(tensors, [](const auto& item) { return !item.second.has_storage(); });
+  return tensors;
+}
+
+class ArchiveStore final : public TensorStore {
+ public:
+  ArchiveStore(Runtime& runtime, const fs::path& path, std::vector<StoredTensor> listed,
+               Tensors values)
+      : TensorStore(path, std::move(listed)), runtime_(runtime), values_(std::move(values)) {}
+
+ private:
+  at::Tensor read(const StoredTensor& tensor, const Range& /*all*/) const override {
+    const at::Tensor values =
+        at::empty(tensor.shape, at::dtype(tensor.dtype).device(runtime_.device()));
+    if (runtime_.rank() == 0) values.copy_(values_.at(tensor.name));
+    broadcast(runtime_, values, 0);
+    return values.cpu().view(-1);
+  }
+  bool reads_alone() const override { return false; }
+
+  Runtime& runtime_;
+  Tensors values_;
+};
+
+using Masters = std::map<const c10::TensorImpl*, at::Tensor>;
+
+// As Module::save does.
+void fill(torch::serialize::OutputArchive& archive, const torch::nn::Module& module,
+          const Masters& masters) {
+  for (const auto& item : module.named_parameters(/*recurse=*/false)) {
+    const auto master = masters.find(item.value().unsafeGetTensorImpl());
+    archive.write(item.key(), master == masters.end() ? item.value() : master->second);
+  }
+  for (const auto& item : module.named_buffers(/*recurse=*/false)) {
+    archive.write(item.key(), item.value(), /*is_buffer=*/true);
+  }
+  for (const auto& child : module.named_children()) {
+    if (!child.value()->is_serializable()) continue;
+    torch::serialize::OutputArchive nested(archive.compilation_unit());
+    fill(nested, *child.value(), masters);
+    archive.write(child.key(), nested);
+  }
+}
+
+void replace_file(torch::serialize::OutputArchive& archive, const fs::path& path) {
+  const fs::path unfinished = fs::path(path) += ".lockstep-draft";
+  const absl::Cleanup tidy = [&] {
+    std::error_code ignored;
+    fs::remove(unfinished, ignored);
+  };
+  const File file(unfinished, O_WRONLY | O_CREAT | O_TRUNC);
+  // libtorch's writer ends the process if a write fails while it is closing.
+  std::exception_ptr failure;
+  std::int64_t offset = 0;
+  archive.save_to([&](const void* data, std::size_t size) {
+    try {
+      if (!failure && data != nullptr) file.write({static_cast<const char*>(data), size}, offset);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+    offset += static_cast<std::int64_t>(size);
+    return size;
+  });
+  if (failure) std::rethrow_exception(failure);
+  file.sync();
+  rename_path(unfinished, path);
+  sync_folder(path.parent_path());
+}
+
+}  // namespace
+
+bool is_archive(const fs::path& path) {
+  // Eight bytes that start so would be a safetensors header beyond the limit.
+  const File file = File::open_to_read(path);
+  return file.size() >= std::ssize(kZipMagic) && file.read(0, kZipMagic.size()) == kZipMagic;
+}
+
+std::unique_ptr<TensorStore> open_archive(Runtime& runtime, const fs::path& path) {
+  Tensors values;
+  all_or_none(runtime, [&] {
+    if (runtime.rank() == 0) values = read_archive(path);
+  });
+  std::vector<std::string> lines;
+  for (const auto& [name, tensor] : values) {
+    lines.push_back(encode(name, tensor.scalar_type(), tensor.sizes().vec()));
+  }
+  std::vector<StoredTensor> listed;
+  for (const std::string& line : decode<std::vector<std::string>>(
+           runtime.channel().any(runtime.rank() == 0 ? encode(lines) : "", "an archive"))) {
+    StoredTensor& tensor = listed.emplace_back();
+    WireReader(line).read(tensor.name, tensor.dtype, tensor.shape);
+    tensor.file = path;
+  }
+  return std::make_unique<ArchiveStore>(runtime, path, std::move(listed), std::move(values));
+}
+
+void write_archive(const torch::nn::Module& module, Engine& engine, const fs::path& path) {
+  Runtime& runtime = engine.runtime();
+  all_or_none(runtime, [&] {
+    for (const auto& item : module.named_parameters()) {
+      if (is_paged(item.value())) engine.layout().index_of(item.value(), "save_archive");
+    }
+  });
+  Masters masters;
+  for (const Parameter& parameter : engine.layout().parameters) {
+    const Flat& flat = engine.layout().flats[parameter.flat];
+    const at::Tensor values = assemble(engine.context(), flat, flat.shard, parameter.range);
+    if (runtime.rank() != 0) continue;
+    masters[parameter.tensor.unsafeGetTensorImpl()] =
+        parameter.shaped(values.cpu()).detach().requires_grad_(parameter.tensor.requires_grad());
+  }
+  all_or_none(runtime, [&] {
+    if (runtime.rank() != 0) return;
+    torch::serialize::OutputArchive archive(std::make_shared<torch::jit::CompilationUnit>());
+    fill(archive, module, masters);
+    replace_file(archive, path);
+  });
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,253 @@
+#include "lockstep/fsdp/checkpoint/checkpoint_host.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <set>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/crc/crc32c.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/world_access.h"
+#include "lockstep/fsdp/checkpoint/consensus.h"
+#include "lockstep/fsdp/checkpoint/format/json.h"
+#include "lockstep/fsdp/checkpoint/format/series.h"
+#include "lockstep/fsdp/checkpoint/saver.h"
+
+namespace lockstep::internal {
+namespace {
+
+namespace fs = std::filesystem;
+
+// "run/step-1/" names the same folder as "run/step-1".
+fs::path without_final_slash(const fs::path& path) {
+  return path.has_filename() ? path : path.parent_path();
+}
+
+void hide(Contents& contents, const std::vector<std::string>& names) {
+  std::set<std::string> left(names.begin(), names.end());
+  const auto hide_among = [&](auto& entries) {
+    for (auto& entry : entries) {
+      if (entry.is_weight && left.erase(entry.name) > 0) entry.is_weight = false;
+    }
+  };
+  hide_among(contents.sharded);
+  hide_among(contents.local);
+  if (!left.empty()) {
+    throw Error(absl::StrCat("hidden_tensors names '", *left.begin(),
+                             "', which is no tensor of the first model"));
+  }
+}
+
+OpenCheckpoint open_checkpoint(const fs::path& folder, int rank, int ranks) {
+  if (std::error_code error; !is_checkpoint(folder)) {
+    throw Error(absl::StrCat(
+        "'", folder.string(), "' is no checkpoint: it ",
+        fs::exists(folder, error) ? absl::StrCat("has no ", kManifestName) : "does not exist"));
+  }
+  const Manifest manifest = read_manifest(folder / kManifestName);
+  BlockChecker checker(rank, ranks);
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, record] : manifest.files) {
+    checker.check(folder / name, record);
+    if (!name.ends_with(".safetensors")) continue;
+    std::ranges::move(read_safetensors_header(folder / name), std::back_inserter(tensors));
+  }
+  return {TensorStore(folder, std::move(tensors)), manifest.ranks};
+}
+
+}  // namespace
+
+CheckpointHost::CheckpointHost(World world, CallSite site) : world_(std::move(world)) {
+  // No name of the user's is empty.
+  sections_[""] = random_section(world_.rank(), world_.device());
+  const Runtime::Lock lock = runtime().enter();
+  runtime().sequencer().meet_to_create("a new Checkpointer", site,
+                                       [&] { id_ = runtime().sequencer().add_borrowed(*this); });
+}
+
+CheckpointHost::~CheckpointHost() {
+  try {
+    if (draft_) {
+      draft_->await_files();
+      draft_->await_publication(/*all_written=*/false);
+    }
+  } catch (...) {
+    runtime().monitor().fail(describe_current_exception(world_.rank()));
+    draft_->abandon();
+  }
+  const Runtime::Lock lock(runtime());
+  runtime().sequencer().remove(id_);
+}
+
+Runtime& CheckpointHost::runtime() const { return WorldAccess::runtime(world_); }
+
+void CheckpointHost::add(const std::string& name, Section section) {
+  const auto is_plain = [](char c) { return absl::ascii_isalnum(c) || c == '_' || c == '-'; };
+  if (name.empty() || !std::ranges::all_of(name, is_plain)) {
+    throw Error(absl::StrCat("a name in a checkpoint is of letters, digits, '_' and '-', unlike '",
+                             name, "'"));
+  }
+  if (!sections_.emplace(name, std::move(section)).second) {
+    throw Error(absl::StrCat("the Checkpointer has something named '", name, "' already"));
+  }
+}
+
+void CheckpointHost::add_model(const std::string& name, const std::shared_ptr<Engine>& engine) {
+  add(name, model_section(name, engine, !has_model_));
+  has_model_ = true;
+}
+
+void CheckpointHost::add_file(const std::string& path, std::string contents) {
+  if (!stays_inside(path) || *fs::path(path).begin() == kStateFolder || path == kIndexName ||
+      path.ends_with(".safetensors")) {
+    throw Error(absl::StrCat("a checkpoint cannot take a file named '", path,
+                             "': it must lie within the folder, outside ", kStateFolder,
+                             "/, and not pass for weights"));
+  }
+  files_[path] = std::move(contents);
+}
+
+void CheckpointHost::save(const fs::path& folder, const SaveOptions& options, CallSite site) {
+  if (options.keep_last().value_or(1) < 1) throw Error("keep_last must be at least 1");
+  hold({id_, kSave,
+        encode(folder.string(), options.background(), options.keep_last().value_or(0),
+               options.replace(), options.hidden_tensors()),
+        absl::StrCat("save('", folder.string(), "') on checkpointer #", id_)},
+       site);
+}
+
+void CheckpointHost::wait(CallSite site) {
+  hold({id_, kWait, "", absl::StrCat("wait() on checkpointer #", id_)}, site);
+}
+
+void CheckpointHost::load(const fs::path& folder, const LoadOptions& options, CallSite site) {
+  for (const std::string& name : options.skip()) {
+    if (name.empty() || !sections_.contains(name)) {
+      throw Error(absl::StrCat("cannot skip '", name, "': nothing of that name was added"));
+    }
+  }
+  meet_everyone(runtime(), absl::StrCat("load('", folder.string(), "') on checkpointer #", id_),
+                site, [&] {
+                  finish_save();
+                  restore(folder, options);
+                });
+}
+
+std::vector<std::string> CheckpointHost::list(const fs::path& parent, CallSite site) {
+  std::vector<std::string> paths;
+  meet_everyone(runtime(),
+                absl::StrCat("load_newest('", parent.string(), "') on checkpointer #", id_), site,
+                [&] {
+                  finish_save();
+                  all_or_none(runtime(), [&] {
+                    if (world_.rank() != 0) return;
+                    for (const FoundCheckpoint& found : checkpoints_in(parent))
+                      paths.push_back(found.path);
+                  });
+                  paths = decode<std::vector<std::string>>(runtime().channel().any(
+                      world_.rank() == 0 ? encode(paths) : "", "load_newest"));
+                });
+  return paths;
+}
+
+// What to do about a failure is for the active ranks to decide.
+void CheckpointHost::attend(const Meeting& meeting, const RankSet& active) {
+  recoverable([&] { perform(meeting, active); });
+}
+
+void CheckpointHost::hold(const Meeting& meeting, CallSite site) {
+  const Runtime::Lock lock = runtime().enter();
+  std::exception_ptr error;
+  runtime().sequencer().meet(meeting, site, [&](const RankSet& active) {
+    error = recoverable([&] { perform(meeting, active); });
+  });
+  if (error) std::rethrow_exception(error);
+}
+
+void CheckpointHost::perform(const Meeting& meeting, const RankSet& active) {
+  finish_save();
+  if (meeting.kind == kWait) return;
+  std::string folder;
+  int keep_last = 0;
+  SaveOptions options;
+  WireReader(meeting.arguments)
+      .read(folder, options.background(), keep_last, options.replace(), options.hidden_tensors());
+  if (keep_last > 0) options.keep_last(keep_last);
+  start_save(without_final_slash(folder), options, active.list().front());
+  if (!options.background()) finish_save();
+}
+
+void CheckpointHost::start_save(const fs::path& folder, const SaveOptions& options, int source) {
+  Contents contents = collect(options, source);
+  all_or_none(runtime(), [&] {
+    if (world_.rank() != 0) return;
+    if (options.keep_last()) clear_leftovers(folder);
+    start_draft(folder, options.replace());
+  });
+  auto draft =
+      std::make_unique<Draft>(folder, options, world_.rank(), world_.size(), runtime().monitor());
+  const absl::Cleanup on_failure = [&] {
+    if (draft) draft->abandon();
+  };
+  write_contents(runtime(), std::move(contents), source, files_, *draft);
+  draft->close();
+  draft_ = std::move(draft);
+}
+
+Contents CheckpointHost::collect(const SaveOptions& options, int source) {
+  Contents contents{.is_source = world_.rank() == source};
+  std::string outline;
+  all_or_none(runtime(), [&] {
+    for (const auto& [name, section] : sections_) {
+      section.collect(contents);
+      outline += encode(name);
+    }
+    hide(contents, options.hidden_tensors());
+    for (const ShardedEntry& entry : contents.sharded) {
+      outline += encode(entry.name, entry.engine->context().id);
+    }
+  });
+  const std::string mine = encode(static_cast<std::uint32_t>(absl::ComputeCrc32c(outline)));
+  const std::string first = runtime().channel().any(mine, "a checkpoint");
+  all_or_none(runtime(), [&] {
+    if (mine == first) return;
+    throw Error(absl::StrCat("rank ", world_.rank(),
+                             " has added other things to its Checkpointer than rank 0 has"));
+  });
+  return contents;
+}
+
+void CheckpointHost::finish_save() {
+  if (!draft_) return;
+  const std::unique_ptr<Draft> draft = std::move(draft_);
+  absl::Cleanup on_failure = [&] { draft->abandon(); };
+  all_or_none(runtime(), [&] { draft->await_files(); });
+  all_or_none(runtime(), [&] { draft->await_publication(/*all_written=*/true); });
+  std::move(on_failure).Cancel();
+}
+
+void CheckpointHost::restore(const fs::path& folder, const LoadOptions& options) {
+  std::optional<OpenCheckpoint> open;
+  all_or_none(runtime(),
+              [&] { open.emplace(open_checkpoint(folder, world_.rank(), world_.size())); });
+  open->keep_hyperparameters = options.keep_hyperparameters();
+  std::vector<Section::Restore> users;
+  std::vector<Section::Restore> own;
+  all_or_none(runtime(), [&] {
+    for (const auto& [name, section] : sections_) {
+      if (std::ranges::count(options.skip(), name) > 0) continue;
+      (section.is_users ? users : own).push_back(section.prepare(*open));
+    }
+  });
+  all_or_none(runtime(), [&] {
+    for (const Section::Restore& restore : users) restore();
+  });
+  // A read that fails now leaves a mixture of old and new, and so fails the world.
+  for (const Section::Restore& restore : own) restore();
+  runtime().channel().barrier("the end of a load");
+}
+
+}  // namespace lockstep::internal

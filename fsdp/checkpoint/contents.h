@@ -1,0 +1,53 @@
+// Everything in a checkpoint is a named tensor, so one format and one set of checks serve all of
+// it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "lockstep/fsdp/checkpoint/format/safetensors.h"
+#include "lockstep/fsdp/engine.h"
+
+namespace lockstep::internal {
+
+// A tensor in the shape of a parameter, and sharded as that is.
+struct ShardedEntry {
+  std::string name;
+  bool is_weight;  // It goes where transformers looks, not with the training state.
+  Engine* engine;
+  int parameter;
+  at::Tensor owned;  // This rank's elements.
+
+  const Parameter& place() const { return engine->layout().parameters[parameter]; }
+  TensorInfo info() const { return {name, owned.scalar_type(), place().tensor.sizes().vec()}; }
+};
+
+struct WholeEntry {
+  std::string name;
+  at::Tensor values;
+  bool is_weight = false;
+};
+
+// What one rank brings to a save.
+struct Contents {
+  bool is_source = false;               // It is the first active rank.
+  std::vector<ShardedEntry> sharded{};  // The same list on all ranks.
+  std::vector<WholeEntry> shared{};     // Only the source's are stored.
+  std::vector<WholeEntry> local{};      // The source's, and each other rank's that differs from it.
+  std::vector<WholeEntry> per_rank{};
+};
+
+// The name under which a rank's own version of an entry is stored.
+std::string rank_name(std::int64_t rank, std::string_view name);
+
+at::Tensor tensor_of_bytes(std::string_view bytes);
+// The memory of a contiguous host tensor.
+std::span<char> memory_of(const at::Tensor& tensor);
+std::string bytes_of(const at::Tensor& tensor);
+// A contiguous tensor's memory, as a tensor of bytes.
+at::Tensor as_bytes(const at::Tensor& tensor);
+
+}  // namespace lockstep::internal

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lockstep/fsdp/checkpoint/tensor_store.h"
+#include "lockstep/fsdp/checkpoint/weights.h"
+#include "lockstep/fsdp/engine.h"
+
+namespace lockstep::internal {
+
+// The loading of one model, in two stages, so that all that can be refused is before any change.
+class ModelLoad {
+ public:
+  // Pairs stored tensors with the model's. Throws if they do not fit. Not collective.
+  ModelLoad(Engine& engine, const TensorStore& store, const WeightOptions& options);
+
+  const WeightReport& report() const { return report_; }
+  // For a store that is read alone. Throws if a tied tensor is stored twice with different values.
+  void check_ties() const;
+  // For the body of a meeting.
+  void apply() const;
+
+ private:
+  struct Pair {
+    at::Tensor target;
+    const StoredTensor* source;
+    bool transposed;
+  };
+
+  // This rank's part of what the pair would load.
+  at::Tensor values_of(const Pair& pair) const;
+
+  Engine& engine_;
+  const TensorStore& store_;
+  std::vector<Pair> pairs_;
+  std::vector<std::pair<Pair, Pair>> ties_;
+  WeightReport report_;
+};
+
+// A model's buffers and ignored parameters, tied ones once.
+std::vector<NamedTensor> local_tensors(const Engine& engine);
+
+}  // namespace lockstep::internal

@@ -1,0 +1,216 @@
+#include "lockstep/fsdp/checkpoint/saver.h"
+
+#include <ATen/ops/empty.h>
+
+#include <algorithm>
+#include <functional>
+#include <set>
+#include <utility>
+
+#include "absl/crc/crc32c.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "lockstep/collectives/control/wire.h"
+#include "lockstep/fsdp/checkpoint/consensus.h"
+
+namespace lockstep::internal {
+namespace {
+
+constexpr std::int64_t kPieceBytes = 16 << 20;
+
+// Elements of an entry, counted in its flat.
+struct Piece {
+  const ShardedEntry* entry;
+  Range range;
+};
+
+// By writer, the entries of one kind, with the widest dtype first so that all are aligned.
+using Hands = std::vector<std::vector<const ShardedEntry*>>;
+
+Hands deal(const std::vector<ShardedEntry>& entries, bool weights, int ranks) {
+  std::vector<const ShardedEntry*> chosen;
+  for (const ShardedEntry& entry : entries) {
+    if (entry.is_weight == weights) chosen.push_back(&entry);
+  }
+  std::ranges::stable_sort(chosen, std::greater(),
+                           [](const auto* entry) { return entry->info().bytes(); });
+  Hands hands(ranks);
+  std::vector<std::int64_t> loads(ranks);
+  for (const ShardedEntry* entry : chosen) {
+    const auto lightest = std::ranges::min_element(loads);
+    *lightest += entry->info().bytes();
+    hands[lightest - loads.begin()].push_back(entry);
+  }
+  for (auto& hand : hands) {
+    std::ranges::stable_sort(hand, std::greater(),
+                             [](const auto* entry) { return entry->owned.element_size(); });
+  }
+  return hands;
+}
+
+// A tensor in another memory format must be whole to be put in order.
+std::vector<Piece> pieces_of(const std::vector<const ShardedEntry*>& hand) {
+  std::vector<Piece> pieces;
+  for (const ShardedEntry* entry : hand) {
+    const Range& range = entry->place().range;
+    const std::int64_t most = entry->place().tensor.is_contiguous()
+                                  ? kPieceBytes / entry->owned.element_size()
+                                  : range.size();
+    for (std::int64_t begin = range.begin; begin < range.end; begin += most) {
+      pieces.push_back({entry, {begin, std::min(begin + most, range.end)}});
+    }
+  }
+  return pieces;
+}
+
+// Collective. Gives each rank the piece that `wanted` names for it, if any, on the host. It comes
+// from the ranks with which the writer shares a copy of the model.
+at::Tensor send_to_writers(Runtime& runtime, const std::vector<const Piece*>& wanted) {
+  const at::Tensor nothing = at::empty({0}, at::dtype(at::kByte).device(runtime.device()));
+  std::vector<at::Tensor> incoming(runtime.size(), nothing);
+  std::vector<at::Tensor> outgoing(runtime.size(), nothing);
+  at::Tensor received = nothing;
+  for (int writer = 0; writer < runtime.size(); ++writer) {
+    if (wanted[writer] == nullptr) continue;
+    const auto& [entry, range] = *wanted[writer];
+    const std::vector<int>& group = entry->engine->context().settings.shard_ranks;
+    if (!std::ranges::binary_search(group, writer)) continue;
+    const Range& owned = entry->engine->layout().flat_of(entry->parameter).owned;
+    outgoing[writer] =
+        as_bytes(range.view(entry->owned, entry->place().range.within(owned)).to(runtime.device()));
+    if (writer != runtime.rank()) continue;
+    received = at::empty({range.size()}, nothing.options().dtype(entry->owned.dtype()));
+    for (std::int64_t i = 0; i < std::ssize(group); ++i) {
+      const Range theirs{i * owned.size(), (i + 1) * owned.size()};
+      incoming[group[i]] = as_bytes(theirs.view(received, range));
+    }
+  }
+  runtime.communicate("checkpoint", received,
+                      [&world = runtime.transport(), incoming, outgoing](Stream stream) {
+                        world.all_to_all(stream, incoming, outgoing);
+                      });
+  const Piece* mine = wanted[runtime.rank()];
+  if (mine == nullptr || mine->entry->place().tensor.is_contiguous()) return received.cpu();
+  return mine->entry->place().shaped(received).contiguous().cpu();
+}
+
+// Collective. Writes this rank's file of one kind: its hand, and then `whole`.
+void write_file(Runtime& runtime, const Hands& hands, std::vector<WholeEntry> whole,
+                const std::string& file, Draft& draft) {
+  std::ranges::stable_sort(whole, std::greater(),
+                           [](const WholeEntry& entry) { return entry.values.element_size(); });
+  all_or_none(runtime, [&] {
+    if (file.empty()) return;
+    std::vector<TensorInfo> tensors;
+    for (const ShardedEntry* entry : hands[runtime.rank()]) tensors.push_back(entry->info());
+    for (const auto& [name, values, is_weight] : whole) {
+      tensors.push_back({name, values.scalar_type(), values.sizes().vec()});
+    }
+    draft.append(file, tensor_of_bytes(safetensors_header(tensors)));
+  });
+
+  std::vector<std::vector<Piece>> pieces;
+  std::size_t rounds = 0;
+  for (const auto& hand : hands) {
+    rounds = std::max(rounds, pieces.emplace_back(pieces_of(hand)).size());
+  }
+  for (std::size_t round = 0; round < rounds; ++round) {
+    std::vector<const Piece*> wanted;
+    for (const auto& list : pieces) wanted.push_back(round < list.size() ? &list[round] : nullptr);
+    at::Tensor piece = send_to_writers(runtime, wanted);
+    if (wanted[runtime.rank()] != nullptr) draft.append(file, std::move(piece));
+  }
+  for (WholeEntry& entry : whole) draft.append(file, std::move(entry.values));
+}
+
+// By writer; empty for one that has no weights to write.
+std::vector<std::string> weight_files(const Hands& hands, int source) {
+  std::vector<int> writers;
+  for (int rank = 0; rank < std::ssize(hands); ++rank) {
+    if (!hands[rank].empty() || rank == source) writers.push_back(rank);
+  }
+  std::vector<std::string> files(hands.size());
+  for (std::size_t i = 0; i < writers.size(); ++i) {
+    files[writers[i]] = writers.size() == 1 ? kWeightsName
+                                            : absl::StrFormat("model-%05d-of-%05d.safetensors",
+                                                              i + 1, writers.size());
+  }
+  return files;
+}
+
+std::string index_of(const Hands& hands, const std::vector<std::string>& files, int source,
+                     const std::vector<WholeEntry>& whole) {
+  std::map<std::string, std::string> places;
+  std::int64_t bytes = 0;
+  for (std::size_t writer = 0; writer < hands.size(); ++writer) {
+    for (const ShardedEntry* entry : hands[writer]) {
+      places[entry->name] = files[writer];
+      bytes += entry->info().bytes();
+    }
+  }
+  for (const WholeEntry& entry : whole) {
+    places[entry.name] = files[source];
+    bytes += static_cast<std::int64_t>(entry.values.nbytes());
+  }
+  return safetensors_index(places, bytes);
+}
+
+void copy_to_host(std::vector<WholeEntry>& entries) {
+  for (WholeEntry& entry : entries) {
+    entry.values =
+        at::empty(entry.values.sizes(), at::dtype(entry.values.dtype())).copy_(entry.values);
+  }
+}
+
+// Collective. Makes the source's local entries shared, and others' per-rank where they differ.
+void settle_local_entries(Runtime& runtime, Contents& contents) {
+  std::vector<std::string> prints;
+  for (const auto& [name, values, is_weight] : contents.local) {
+    const std::span<char> memory = memory_of(values);
+    prints.push_back(encode(name, values.sizes().vec(), values.scalar_type(),
+                            static_cast<std::uint32_t>(absl::ComputeCrc32c(
+                                std::string_view(memory.data(), memory.size())))));
+  }
+  const auto listed = decode<std::vector<std::string>>(
+      runtime.channel().any(contents.is_source ? encode(prints) : "", "a checkpoint"));
+  const std::set<std::string> of_source(listed.begin(), listed.end());
+  for (std::size_t i = 0; i < prints.size(); ++i) {
+    if (contents.is_source) {
+      contents.shared.push_back(contents.local[i]);
+    } else if (!of_source.contains(prints[i])) {
+      contents.per_rank.push_back(contents.local[i]);
+    }
+  }
+  contents.local.clear();
+}
+
+}  // namespace
+
+void write_contents(Runtime& runtime, Contents contents, int source,
+                    const std::map<std::string, std::string>& files, Draft& draft) {
+  all_or_none(runtime, [&] {
+    if (!contents.is_source) contents.shared.clear();
+    for (auto* list : {&contents.shared, &contents.local, &contents.per_rank}) copy_to_host(*list);
+  });
+  settle_local_entries(runtime, contents);
+  std::vector<WholeEntry> weights;
+  std::vector<WholeEntry> state;
+  for (const WholeEntry& entry : contents.shared)
+    (entry.is_weight ? weights : state).push_back(entry);
+  for (const WholeEntry& entry : contents.per_rank) {
+    state.push_back({rank_name(runtime.rank(), entry.name), entry.values});
+  }
+
+  const Hands hands = deal(contents.sharded, /*weights=*/true, runtime.size());
+  const std::vector<std::string> names = weight_files(hands, source);
+  write_file(runtime, hands, weights, names[runtime.rank()], draft);
+  write_file(runtime, deal(contents.sharded, /*weights=*/false, runtime.size()), std::move(state),
+             absl::StrCat(kStateFolder, "/rank-", runtime.rank(), ".safetensors"), draft);
+  if (!contents.is_source) return;
+  if (names[source] != kWeightsName) {
+    draft.append(kIndexName, tensor_of_bytes(index_of(hands, names, source, weights)));
+  }
+  for (const auto& [name, bytes] : files) draft.append(name, tensor_of_bytes(bytes));
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,51 @@
+// A model's weights alone, in other programs' formats.
+#pragma once
+
+#include <torch/arg.h>
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "lockstep/collectives/call_site.h"
+#include "lockstep/fsdp/sharded_model.h"
+
+namespace lockstep {
+
+struct WeightOptions {
+  using Rename = std::function<std::optional<std::string>(const std::string&)>;
+  using Transpose = std::function<bool(const std::string&)>;
+
+  /// Maps a name in the file to the model's, or to nothing to skip that tensor.
+  TORCH_ARG(Rename, rename);
+  /// Given the model's name for a matrix, says whether the file holds it transposed.
+  TORCH_ARG(Transpose, transpose);
+  /// With true, missing and unexpected names are an error that lists them.
+  TORCH_ARG(bool, strict) = true;
+};
+
+struct WeightReport {
+  /// The model's parameters and buffers that kept their values. A tied one needs only one name.
+  std::vector<std::string> missing;
+  /// The file's tensors that the model has no place for.
+  std::vector<std::string> unexpected;
+};
+
+/// Collective, over all ranks: none may have joined. Loads a safetensors file, an index of several,
+/// a folder as transformers or a Checkpointer saves it, or what torch::save wrote for a module.
+///
+/// From safetensors each rank reads only what it owns. An archive is read whole by rank 0, and like
+/// any pickle should come from a source that you trust. Floating-point dtypes are converted. If a
+/// file is damaged or does not fit, all ranks throw and the model is unchanged.
+WeightReport load_weights(const ShardedModel& model, const std::filesystem::path& path,
+                          const WeightOptions& options = {}, CallSite site = CallSite::current());
+
+/// Collective, likewise. Writes the master weights as torch::save would write the unsharded
+/// `module`, for torch::load. The file is replaced in one step. Rank 0 holds all the weights in
+/// host memory meanwhile, which a Checkpointer never does.
+void save_archive(const torch::nn::Module& module, const ShardedModel& model,
+                  const std::filesystem::path& path, CallSite site = CallSite::current());
+
+}  // namespace lockstep

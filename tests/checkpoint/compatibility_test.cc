@@ -1,0 +1,112 @@
+// Every release must open the checkpoints in stored/. They are never rewritten. For a new format
+// version, add one: run this test with LOCKSTEP_STORE_CHECKPOINT set to its path.
+
+#include <torch/nn/module.h>
+#include <torch/optim/sgd.h>
+#include <torch/utils.h>
+
+#include <cstdlib>
+
+#include "lockstep/lockstep.h"
+#include "lockstep/tests/support/ranks.h"
+
+namespace lockstep::testing {
+namespace {
+
+struct Net : torch::nn::Module {
+  at::Tensor loss() const { return (matrix.square() * scale).sum(); }
+
+  at::Tensor matrix =
+      register_parameter("matrix", torch::arange(1, 71, at::kDouble).view({7, 10}) / 16);
+  at::Tensor scale = register_parameter("scale", torch::full({}, 0.5, at::kDouble));
+  at::Tensor count = register_buffer("count", torch::zeros({}, at::kLong));
+};
+
+const torch::optim::AdamWOptions kAdamW(0.01);
+const auto kSgd = torch::optim::SGDOptions(0.001).momentum(0.5);
+
+struct Job {
+  explicit Job(const World& world) : world(world) {
+    checkpointer.add("first", first_sharded);
+    checkpointer.add("second", second_sharded);
+    checkpointer.add("adamw", adamw);
+    checkpointer.add("sgd", sgd);
+    checkpointer.add("scaler", scaler);
+    checkpointer.add("sampler", sampler, [] { return 3; });
+    checkpointer.add_shared(
+        "shared", [] { return "shared"; }, [this](const auto& bytes) { shared = bytes; });
+    checkpointer.add_per_rank(
+        "own", [this] { return std::to_string(this->world.rank()); },
+        [this](const auto& all) { by_rank = all; });
+    checkpointer.add_file("config.json", "{}\n");
+  }
+
+  void step() {
+    scaler.scale(first.loss() + second.loss()).backward();
+    scaler.step(adamw);
+    scaler.step(sgd);
+    scaler.update();
+  }
+
+  World world;
+  Net first;
+  Net second;
+  ShardedModel first_sharded = fully_shard(first, world);
+  ShardedModel second_sharded = fully_shard(second, world);
+  AdamW adamw{first_sharded, kAdamW};
+  Optimizer sgd = Optimizer::wrap<torch::optim::SGD>(second_sharded, kSgd);
+  GradScaler scaler{world, GradScalerOptions().init_scale(4).growth_interval(2)};
+  DistributedSampler sampler{50, world, SamplerOptions().shuffle(false)};
+  std::string shared;
+  std::vector<std::string> by_rank;
+  Checkpointer checkpointer{world};
+};
+
+void store(const World& world, const char* path) {
+  Job job(world);
+  for (int i = 0; i < 3; ++i) job.step();
+  job.first.count.fill_(10 + world.rank());
+  job.sampler.next(2);
+  torch::manual_seed(world.rank());
+  job.checkpointer.save(path);
+}
+
+void expect_resumes(const World& world, const std::filesystem::path& path) {
+  Job job(world);
+  job.checkpointer.load(path);
+  const at::Tensor drawn = torch::rand({3});
+  job.step();
+
+  Net first;
+  Net second;
+  torch::optim::AdamW adamw(first.parameters(), kAdamW);
+  torch::optim::SGD sgd(second.parameters(), kSgd);
+  for (int i = 0; i < 4; ++i) {
+    adamw.zero_grad();
+    sgd.zero_grad();
+    (first.loss() + second.loss()).backward();
+    adamw.step();
+    sgd.step();
+  }
+  EXPECT_TRUE(is_close(job.first.matrix, first.matrix, 1e-12));
+  EXPECT_TRUE(is_close(job.second.scale, second.scale, 1e-12));
+  EXPECT_EQ(job.first.count.item<int>(), world.rank() == 1 ? 11 : 10);
+  EXPECT_EQ(job.adamw.step_count(), 4);
+  EXPECT_EQ(job.scaler.get_scale().item<double>(), 16);
+  EXPECT_EQ(job.sampler.next(1)->front(), 12 + world.rank());
+  EXPECT_EQ(job.shared, "shared");
+  EXPECT_THAT(job.by_rank, ::testing::ElementsAre("0", "1"));
+  torch::manual_seed(world.rank());
+  EXPECT_EQ(drawn.equal(torch::rand({3})), world.rank() < 2);
+}
+
+TEST(Compatibility, StoredCheckpointsResume) {
+  if (const char* path = std::getenv("LOCKSTEP_STORE_CHECKPOINT")) {
+    expect_success(launch_world({.ranks = 2}, [&](const World& world) { store(world, path); }));
+  }
+  on_ranks(3,
+           [](const World& world) { expect_resumes(world, "tests/checkpoint/stored/version-1"); });
+}
+
+}  // namespace
+}  // namespace lockstep::testing
