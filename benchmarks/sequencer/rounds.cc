@@ -8,7 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "lockstep/collectives/world_access.h"
-#include "lockstep/examples/transformer/gpt2.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/lockstep.h"
 
 namespace {

@@ -20,7 +20,7 @@
 #include "lockstep/examples/transformer/fail.h"
 
 ABSL_FLAG(std::string, model, "tiny",
-          "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face config.json");
+          "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face folder or config.json");
 ABSL_FLAG(std::optional<double>, dropout, std::nullopt,
           "Replaces the model's dropout rates, which are 0 in the presets");
 ABSL_FLAG(int, lora_rank, 0, "Freeze the weights and train adapters of this rank; 0 is off");
@@ -33,7 +33,8 @@ ABSL_FLAG(std::string, precision, "auto",
 ABSL_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
 
 ABSL_FLAG(std::vector<std::string>, data, {},
-          "Text files and folders, separated by commas, or mock for endless random tokens");
+          "Text files, token files (.bin) and folders, separated by commas, or mock for endless "
+          "random tokens");
 ABSL_FLAG(std::vector<std::string>, val_data, {}, "The same, to evaluate on");
 ABSL_FLAG(std::string, deal, "samples",
           "samples: ranks take turns at one order. files: file i goes to rank i mod N");
@@ -59,9 +60,19 @@ ABSL_FLAG(double, clip, 1, "The limit on the gradient's L2 norm; 0 is off");
 ABSL_FLAG(std::string, transport, "auto", "auto, gloo or nccl");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(10), "The longest that a rank waits for another");
 
+ABSL_FLAG(std::string, output, "", "The folder for checkpoints: step-N, and final at the end");
+ABSL_FLAG(std::string, resume, "",
+          "A checkpoint, or a folder from which to take the newest whole one");
+ABSL_FLAG(std::int64_t, save_every, 0, "Steps between checkpoints; with 0, only at the end");
+ABSL_FLAG(std::optional<int>, keep_last, std::nullopt, "Remove all but this many of the step-N");
+ABSL_FLAG(bool, save_in_background, false, "Go on training while a copy in host memory is written");
+ABSL_FLAG(bool, merge_lora, false, "Fold the adapters into the weights of the final checkpoint");
+
 ABSL_FLAG(std::int64_t, eval_every, 0, "Steps between evaluations; with 0, only at the end");
 ABSL_FLAG(bool, summary, false, "Print the units, and the bytes that rank 0 holds for each");
 ABSL_FLAG(std::string, metrics, "", "A file to which rank 0 appends a JSON line per step");
+ABSL_FLAG(std::string, tensorboard, "",
+          "A folder in which rank 0 writes the same as an event file");
 ABSL_FLAG(int, sample_tokens, 200, "The length of the text that a byte model writes at the end");
 
 namespace transformer {
@@ -164,6 +175,20 @@ lockstep::InitOptions world_options() {
                                                          {"nccl", TransportKind::kNccl}}));
 }
 
+CheckpointOptions checkpoint_options() {
+  CheckpointOptions options = {.output = absl::GetFlag(FLAGS_output),
+                               .resume = absl::GetFlag(FLAGS_resume),
+                               .save_every = at_least(FLAGS_save_every, 0),
+                               .keep_last = at_least(FLAGS_keep_last, 1),
+                               .save_in_background = absl::GetFlag(FLAGS_save_in_background),
+                               .merge_lora = absl::GetFlag(FLAGS_merge_lora)};
+  if (options.output.empty() && (options.save_every > 0 || options.keep_last ||
+                                 options.save_in_background || options.merge_lora)) {
+    fail("--save_every, --keep_last, --save_in_background and --merge_lora need --output");
+  }
+  return options;
+}
+
 void check_combinations(const TrainOptions& options) {
   if (options.data.empty()) fail("there is no data: give --data=FILE, a folder or mock");
   if (options.eval_every > 0 && options.val_data.empty()) fail("--eval_every needs --val_data");
@@ -171,6 +196,8 @@ void check_combinations(const TrainOptions& options) {
   if (model.strategy == lockstep::Strategy::kDdp && model.replicas > 1) {
     fail("--replicas needs a strategy that shards; with --strategy=ddp every rank is a replica");
   }
+  if (options.checkpoints.merge_lora && model.lora_rank == 0)
+    fail("--merge_lora needs --lora_rank");
   const OptimizerOptions& optimizer = options.optimizer;
   if (optimizer.min_lr > optimizer.lr) {
     fail("--min_lr (", optimizer.min_lr, ") must not exceed --lr (", optimizer.lr, ")");
@@ -213,9 +240,11 @@ TrainOptions parse_flags(int argc, char** argv) {
       .optimizer = optimizer_options(),
       .clip = at_least(FLAGS_clip, 0),
       .world = world_options(),
+      .checkpoints = checkpoint_options(),
       .eval_every = at_least(FLAGS_eval_every, 0),
       .summary = absl::GetFlag(FLAGS_summary),
       .metrics = absl::GetFlag(FLAGS_metrics),
+      .tensorboard = absl::GetFlag(FLAGS_tensorboard),
       .sample_tokens = at_least(FLAGS_sample_tokens, 0),
   };
   check_combinations(options);

@@ -14,7 +14,7 @@ namespace transformer {
 namespace {
 
 // Each rank sends one row of these.
-enum Column : std::uint8_t { kLossSum, kTokens, kGradNorm, kLr, kPeakMemory, kColumnCount };
+enum Column : std::uint8_t { kLossSum, kTokens, kGradNorm, kLr, kPeakMemory, kStop, kColumnCount };
 
 std::int64_t peak_memory_bytes(c10::Device device) {
   if (!device.is_cpu()) {
@@ -45,12 +45,11 @@ at::Tensor make_row(const std::optional<LocalStep>& local, c10::Device device) {
 
 }  // namespace
 
-std::optional<StepReport> gather_report(const lockstep::World& world,
-                                        const std::optional<LocalStep>& local) {
-  const std::vector<at::Tensor> gathered = world.all_gather(make_row(local, world.device()));
-  if (world.rank() != 0) return std::nullopt;
-
-  const at::Tensor table = at::stack(gathered).cpu();
+StepReport gather_report(const lockstep::World& world, const std::optional<LocalStep>& local,
+                         bool asked_to_stop) {
+  const at::Tensor mine = make_row(local, world.device());
+  mine[kStop].fill_(asked_to_stop);
+  const at::Tensor table = at::stack(world.all_gather(mine)).cpu();
   const auto rows = table.accessor<double, 2>();
   StepReport report;
   double loss_sum = 0;
@@ -58,6 +57,7 @@ std::optional<StepReport> gather_report(const lockstep::World& world,
     const auto row = rows[rank];
     report.peak_memory_bytes =
         std::max(report.peak_memory_bytes, static_cast<std::int64_t>(row[kPeakMemory]));
+    report.asked_to_stop |= row[kStop] != 0;
     if (row[kTokens] == 0) {
       report.joined_ranks.push_back(rank);
       continue;

@@ -18,10 +18,9 @@ struct LocalStep {
   double lr = 0;
 };
 
-/// Collective, also for joined ranks, which have no `local`. On rank 0, returns all of the report
-/// but the step's number and duration. This is the only place in a step where a host waits for its
-/// device, and only rank 0's does.
-std::optional<StepReport> gather_report(const lockstep::World& world,
-                                        const std::optional<LocalStep>& local);
+/// Collective, also for joined ranks, which have no `local`. Returns all of the report but the
+/// step's number and duration. This is the only place in a step where a host waits for its device.
+StepReport gather_report(const lockstep::World& world, const std::optional<LocalStep>& local,
+                         bool asked_to_stop);
 
 }  // namespace transformer

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "lockstep/examples/transformer/fail.h"
-#include "lockstep/examples/transformer/model_config.h"
 
 namespace transformer {
 namespace {
@@ -13,38 +12,43 @@ namespace {
 constexpr std::int64_t kDefaultSeqLen = 128;
 constexpr std::int64_t kMockValidationSamples = 16;
 
-std::optional<std::int64_t> count_steps(const TrainOptions& options, const Loader& training) {
-  if (is_mock(options.data) || (options.steps && !options.epochs)) return options.steps;
-  constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
-  const std::int64_t per_epoch =
-      (training.largest_batch_count() + options.accumulate - 1) / options.accumulate;
-  const std::int64_t epochs = std::min(options.epochs.value_or(1), kNoLimit / per_epoch);
-  return std::min(epochs * per_epoch, options.steps.value_or(kNoLimit));
-}
-
 }  // namespace
 
-Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
-  Gpt2Config config = find_model_config(options.model);
-  if (options.dropout) {
-    config.embd_pdrop = config.attn_pdrop = config.resid_pdrop = *options.dropout;
+std::optional<std::int64_t> last_step(const TrainOptions& options, const Loader& training,
+                                      std::int64_t step) {
+  if (is_mock(options.data) || (options.steps && !options.epochs)) return options.steps;
+  constexpr std::int64_t kNoLimit = std::numeric_limits<std::int64_t>::max();
+  const auto steps_for = [&](std::int64_t batches) {
+    return (batches + options.accumulate - 1) / options.accumulate;
+  };
+  const std::int64_t later_epochs = options.epochs.value_or(1) - training.epoch() - 1;
+  if (later_epochs >= 0) {
+    step += steps_for(training.largest_batch_count());
+    const std::int64_t per_epoch = steps_for(training.largest_batch_count_per_epoch());
+    step += std::min(later_epochs, (kNoLimit - step) / per_epoch) * per_epoch;
   }
+  return std::min(step, options.steps.value_or(kNoLimit));
+}
+
+Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
+  ModelConfig config = find_model_config(options.model);
+  if (options.dropout) config.set_dropout(*options.dropout);
   const std::int64_t seq_len =
-      options.seq_len.value_or(std::min(kDefaultSeqLen, config.n_positions));
-  if (seq_len > config.n_positions) {
-    fail("--seq_len (", seq_len, ") must not exceed the model's ", config.n_positions,
+      options.seq_len.value_or(std::min(kDefaultSeqLen, config.positions()));
+  if (seq_len > config.positions()) {
+    fail("--seq_len (", seq_len, ") must not exceed the model's ", config.positions(),
          " positions");
   }
   const ModelOptions& model = options.model_options;
-  if (model.lora_rank > config.n_embd) {
+  if (model.lora_rank > config.width()) {
     fail("--lora_rank (", model.lora_rank, ") must not exceed the model's width of ",
-         config.n_embd);
+         config.width());
   }
   if (world_size % model.replicas != 0) {
     fail("--replicas (", model.replicas, ") must divide the number of ranks (", world_size, ")");
   }
 
-  const SampleFormat format = {.seq_len = seq_len, .vocab_size = config.vocab_size};
+  const SampleFormat format = {.seq_len = seq_len, .vocab_size = config.vocab_size()};
   Loader training({.paths = options.data,
                    .format = format,
                    .dealing = options.dealing,
@@ -60,12 +64,10 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
                                      .mock_samples = kMockValidationSamples},
                        rank, world_size);
   }
-  const std::optional<std::int64_t> total_steps = count_steps(options, training);
   return {.config = config,
           .seq_len = seq_len,
           .training = std::move(training),
-          .validation = std::move(validation),
-          .total_steps = total_steps};
+          .validation = std::move(validation)};
 }
 
 }  // namespace transformer

@@ -1,8 +1,14 @@
 #include "lockstep/examples/transformer/language_model.h"
 
+#include <algorithm>
 #include <utility>
 
-#include "lockstep/examples/transformer/gpt2.h"
+#include "absl/strings/str_join.h"
+#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
+#include "lockstep/examples/transformer/model/llama.h"
+#include "lockstep/examples/transformer/model/stored_names.h"
+#include "lockstep/fsdp/checkpoint/weights.h"
 #include "lockstep/fsdp/deferred_init.h"
 #include "lockstep/fsdp/recompute.h"
 
@@ -26,22 +32,54 @@ lockstep::ShardOptions shard_options(const ModelOptions& options, c10::ScalarTyp
   return sharding;
 }
 
-}  // namespace
-
-LanguageModel LanguageModel::build(const Gpt2Config& config, const ModelOptions& options,
-                                   c10::ScalarType dtype, const lockstep::World& world) {
-  const auto model = lockstep::deferred_init([&] {
-    auto gpt2 = std::make_shared<Gpt2Impl>(config);
-    if (options.lora_rank > 0) gpt2->add_lora(options.lora_rank);
-    return gpt2;
-  });
+std::shared_ptr<Gpt2Impl> build_module(const Gpt2Config& config, const ModelOptions& options) {
+  auto gpt2 = std::make_shared<Gpt2Impl>(config);
+  if (options.lora_rank > 0) add_lora(*gpt2, *gpt2->transformer->h, options.lora_rank);
   if (options.recompute) {
-    model->transformer->call_block = [](Gpt2Block block, const at::Tensor& x) {
+    gpt2->transformer->call_block = [](Gpt2Block block, const at::Tensor& x) {
       return lockstep::recompute(std::move(block), x);
     };
   }
-  return {model, [model](const at::Tensor& tokens) { return model->forward(tokens); }, world,
-          shard_options(options, dtype, world).units<Gpt2BlockImpl>()};
+  return gpt2;
+}
+
+std::shared_ptr<LlamaImpl> build_module(const LlamaConfig& config, const ModelOptions& options) {
+  auto llama = std::make_shared<LlamaImpl>(config);
+  if (options.lora_rank > 0) add_lora(*llama, *llama->model->layers, options.lora_rank);
+  if (options.recompute) {
+    llama->model->call_block = [](LlamaBlock block, const at::Tensor& x,
+                                  const at::Tensor& rotation) {
+      return lockstep::recompute(std::move(block), x, rotation);
+    };
+  }
+  return llama;
+}
+
+bool is_block(const std::string& /*path*/, const torch::nn::Module& module) {
+  return module.as<Gpt2Block>() != nullptr || module.as<LlamaBlock>() != nullptr;
+}
+
+bool is_adapter(const std::string& name) {
+  return name.ends_with(".lora_a") || name.ends_with(".lora_b");
+}
+
+std::string first_few(const std::vector<std::string>& names) {
+  constexpr std::size_t kShown = 8;
+  if (names.size() <= kShown) return names.empty() ? "none" : absl::StrJoin(names, ", ");
+  return absl::StrCat(absl::StrJoin(names.begin(), names.begin() + kShown, ", "), " and ",
+                      names.size() - kShown, " more");
+}
+
+}  // namespace
+
+LanguageModel LanguageModel::build(const ModelConfig& config, const ModelOptions& options,
+                                   c10::ScalarType dtype, const lockstep::World& world) {
+  const auto build_one = [&](const auto& architecture) -> LanguageModel {
+    const auto model = lockstep::deferred_init([&] { return build_module(architecture, options); });
+    return {model, [model](const at::Tensor& tokens) { return model->forward(tokens); }, world,
+            shard_options(options, dtype, world).units(is_block)};
+  };
+  return std::visit(build_one, config.architecture);
 }
 
 LanguageModel::LanguageModel(std::shared_ptr<torch::nn::Module> module, Forward forward,
@@ -56,6 +94,29 @@ std::int64_t LanguageModel::parameter_count() const {
   return count;
 }
 
+void LanguageModel::load_pretrained(const ModelConfig& config) {
+  const auto rename = [&config](const std::string& stored) {
+    return name_in_model(config, stored);
+  };
+  auto [missing, unexpected] = lockstep::load_weights(
+      sharded_, config.folder.value(), lockstep::WeightOptions().rename(rename).strict(false));
+  std::erase_if(missing, is_adapter);
+  if (missing.empty() && unexpected.empty()) return;
+  fail("the weights in '", config.folder->string(),
+       "' do not match its config.json. Missing: ", first_few(missing),
+       ". Unexpected: ", first_few(unexpected),
+       std::ranges::any_of(unexpected, is_adapter)
+           ? ". Give the --lora_rank that it was trained with"
+           : "");
+}
+
+std::vector<std::string> LanguageModel::merge_lora() {
+  transformer::merge_lora(*module_);
+  std::vector<std::string> names = module_->named_parameters().keys();
+  std::erase_if(names, std::not_fn(is_adapter));
+  return names;
+}
+
 at::Tensor LanguageModel::training_loss(const Batch& batch) {
   module_->train();
   return loss(batch);
@@ -67,14 +128,17 @@ at::Tensor LanguageModel::evaluation_loss(const Batch& batch) {
   return loss(batch);
 }
 
-Sample LanguageModel::generate(const Sample& prompt, std::int64_t count, std::int64_t context) {
+at::Tensor LanguageModel::logits(const at::Tensor& tokens) {
   const torch::NoGradGuard no_grad;
   module_->eval();
+  return forward_(tokens.to(sharded_.world().device())).to(at::kFloat);
+}
+
+Tokens LanguageModel::generate(const Tokens& prompt, std::int64_t count, std::int64_t context) {
   at::Tensor tokens = to_device(prompt);
   for (std::int64_t i = 0; i < count; ++i) {
-    const at::Tensor logits =
-        forward_(tokens.slice(0, -context).unsqueeze(0))[0][-1].to(at::kFloat);
-    tokens = torch::cat({tokens, (logits / kTemperature).softmax(0).multinomial(1)});
+    const at::Tensor next = logits(tokens.slice(0, -context).unsqueeze(0))[0][-1];
+    tokens = torch::cat({tokens, (next / kTemperature).softmax(0).multinomial(1)});
   }
   tokens = tokens.cpu();
   const auto* first = tokens.const_data_ptr<std::int64_t>();

@@ -5,10 +5,12 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "lockstep/examples/transformer/data/batch.h"
 #include "lockstep/examples/transformer/data/dataset.h"
-#include "lockstep/examples/transformer/gpt2_config.h"
+#include "lockstep/examples/transformer/model/model_config.h"
 #include "lockstep/examples/transformer/options.h"
 #include "lockstep/fsdp/sharded_model.h"
 
@@ -19,18 +21,25 @@ class LanguageModel {
  public:
   /// Collective. Builds fresh weights from libtorch's generator, and makes each block a unit that
   /// computes in `dtype`.
-  static LanguageModel build(const Gpt2Config& config, const ModelOptions& options,
+  static LanguageModel build(const ModelConfig& config, const ModelOptions& options,
                              c10::ScalarType dtype, const lockstep::World& world);
 
   const lockstep::ShardedModel& sharded() const { return sharded_; }
   std::int64_t parameter_count() const;
 
+  /// Collective. Loads the weights in `config.folder`, which may lack the adapters.
+  void load_pretrained(const ModelConfig& config);
+  /// Collective. Folds the adapters into the weights, and returns their names.
+  std::vector<std::string> merge_lora();
+
   /// Returns the cross-entropy summed over the batch's targets, on the device, for backward.
   at::Tensor training_loss(const Batch& batch);
   /// The same, without dropout or gradients.
   at::Tensor evaluation_loss(const Batch& batch);
+  /// From [batch, length] tokens to [batch, length, vocabulary] floats, likewise.
+  at::Tensor logits(const at::Tensor& tokens);
   /// Returns `prompt` and `count` tokens more, each drawn given at most `context` before it.
-  Sample generate(const Sample& prompt, std::int64_t count, std::int64_t context);
+  Tokens generate(const Tokens& prompt, std::int64_t count, std::int64_t context);
 
  private:
   /// From [batch, length] tokens to [batch, length, vocabulary] logits, in the model's dtype.

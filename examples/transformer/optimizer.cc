@@ -28,6 +28,8 @@ lockstep::Optimizer::ParamGroups decay_matrices_only(const lockstep::ShardedMode
   return groups;
 }
 
+}  // namespace
+
 lockstep::Schedule make_schedule(const OptimizerOptions& options,
                                  std::optional<std::int64_t> total_steps) {
   if (options.schedule == ScheduleKind::kConstant) {
@@ -37,23 +39,16 @@ lockstep::Schedule make_schedule(const OptimizerOptions& options,
   return lockstep::cosine_schedule(options.warmup_steps, total_steps.value(), final_factor);
 }
 
-}  // namespace
-
 std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel& model,
-                                                    const OptimizerOptions& options,
-                                                    std::optional<std::int64_t> total_steps) {
-  std::unique_ptr<lockstep::Optimizer> optimizer;
+                                                    const OptimizerOptions& options) {
   if (options.kind == OptimizerKind::kAdamW) {
     const auto adamw = torch::optim::AdamWOptions(options.lr).betas({kBeta1, options.beta2});
-    optimizer = std::make_unique<lockstep::AdamW>(
+    return std::make_unique<lockstep::AdamW>(
         model, decay_matrices_only(model, adamw, options.weight_decay), adamw);
-  } else {
-    const torch::optim::SGDOptions sgd(options.lr);
-    optimizer = std::make_unique<lockstep::Optimizer>(lockstep::Optimizer::wrap<torch::optim::SGD>(
-        model, decay_matrices_only(model, sgd, options.weight_decay), sgd));
   }
-  optimizer->set_schedule(make_schedule(options, total_steps));
-  return optimizer;
+  const torch::optim::SGDOptions sgd(options.lr);
+  return std::make_unique<lockstep::Optimizer>(lockstep::Optimizer::wrap<torch::optim::SGD>(
+      model, decay_matrices_only(model, sgd, options.weight_decay), sgd));
 }
 
 }  // namespace transformer

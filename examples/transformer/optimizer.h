@@ -9,9 +9,12 @@
 
 namespace transformer {
 
-/// Collective. Returns the optimizer with its schedule set. A cosine needs `total_steps`.
+/// Collective.
 std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel& model,
-                                                    const OptimizerOptions& options,
-                                                    std::optional<std::int64_t> total_steps);
+                                                    const OptimizerOptions& options);
+
+/// A cosine needs `total_steps`.
+lockstep::Schedule make_schedule(const OptimizerOptions& options,
+                                 std::optional<std::int64_t> total_steps);
 
 }  // namespace transformer

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
@@ -33,6 +34,15 @@ struct OptimizerOptions {
   double weight_decay{};
 };
 
+struct CheckpointOptions {
+  std::filesystem::path output;
+  std::filesystem::path resume;
+  std::int64_t save_every{};
+  std::optional<int> keep_last;
+  bool save_in_background{};
+  bool merge_lora{};
+};
+
 /// A run's settings. The flags of the same names, in flags.cc, explain them and have the defaults.
 struct TrainOptions {
   std::string model;
@@ -53,9 +63,12 @@ struct TrainOptions {
 
   lockstep::InitOptions world;
 
+  CheckpointOptions checkpoints;
+
   std::int64_t eval_every{};
   bool summary{};
   std::string metrics;
+  std::string tensorboard;
   std::int64_t sample_tokens{};
 };
 

@@ -5,6 +5,7 @@
 
 #include "lockstep/collectives/world.h"
 #include "lockstep/examples/transformer/flags.h"
+#include "lockstep/examples/transformer/stop_signal.h"
 #include "lockstep/examples/transformer/trainer.h"
 
 int main(int argc, char** argv) {
@@ -14,6 +15,7 @@ int main(int argc, char** argv) {
       std::filesystem::current_path(folder);
     }
     const transformer::TrainOptions options = transformer::parse_flags(argc, argv);
+    if (!options.checkpoints.output.empty()) transformer::catch_stop_signal();
     transformer::train(options, lockstep::init(options.world));
     return EXIT_SUCCESS;
   } catch (const std::exception& error) {

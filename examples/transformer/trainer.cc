@@ -19,15 +19,18 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "lockstep/examples/transformer/checkpoints.h"
 #include "lockstep/examples/transformer/fail.h"
 #include "lockstep/examples/transformer/gather_report.h"
 #include "lockstep/examples/transformer/inputs.h"
 #include "lockstep/examples/transformer/language_model.h"
 #include "lockstep/examples/transformer/optimizer.h"
 #include "lockstep/examples/transformer/precision.h"
+#include "lockstep/examples/transformer/report/event_file.h"
 #include "lockstep/examples/transformer/report/metrics_file.h"
 #include "lockstep/examples/transformer/report/printable.h"
 #include "lockstep/examples/transformer/report/progress.h"
+#include "lockstep/examples/transformer/stop_signal.h"
 #include "lockstep/lockstep.h"
 
 namespace transformer {
@@ -45,7 +48,11 @@ void check_ranks_agree(const lockstep::World& world, const TrainOptions& options
   const std::vector<std::int64_t> plan = {
       static_cast<std::int64_t>(inputs.training.fingerprint()),
       inputs.validation ? static_cast<std::int64_t>(inputs.validation->fingerprint()) : 0,
-      inputs.total_steps.value_or(-1), options.accumulate, options.eval_every};
+      last_step(options, inputs.training, 0).value_or(-1),
+      options.batch_size,
+      options.accumulate,
+      options.eval_every,
+      options.checkpoints.save_every};
   const std::vector<at::Tensor> plans = world.all_gather(at::tensor(plan));
   for (int rank = 1; rank < world.size(); ++rank) {
     if (!plans[rank].equal(plans[0])) {
@@ -63,17 +70,28 @@ class Trainer : public lockstep::Joinable {
         metrics_(world.rank() == 0 && !options.metrics.empty()
                      ? std::make_optional<MetricsFile>(options.metrics)
                      : std::nullopt),
-        progress_(std::cout, stdout_is_terminal(), inputs_.total_steps),
+        events_(world.rank() == 0 && !options.tensorboard.empty()
+                    ? std::make_optional<EventFile>(options.tensorboard)
+                    : std::nullopt),
         dtype_(choose_dtype(options.model_options.precision, world)),
         model_(LanguageModel::build(inputs_.config, options.model_options, dtype_, world)),
-        optimizer_(make_optimizer(model_.sharded(), options.optimizer, inputs_.total_steps)),
-        scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)) {}
+        optimizer_(make_optimizer(model_.sharded(), options.optimizer)),
+        scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)),
+        checkpoints_(options.checkpoints, inputs_, model_, *optimizer_, scaler_, [this] {
+          return RunPosition{step_, inputs_.training.position_after(batches_in_pass_)};
+        }) {}
 
   void run() {
-    describe_run();
-    step_start_ = Clock::now();
-    for (std::int64_t epoch = 0; !is_finished(); ++epoch) train_epoch(epoch);
-    if (!is_evaluation_step()) evaluate();
+    start_or_resume();
+    while (!is_finished()) train_pass();
+    if (is_stopping_) {
+      checkpoints_.wait();
+      note(absl::StrCat("stopped by SIGTERM after step ", step_, "; go on with --resume"));
+      return;
+    }
+    // An evaluation can fail, or outlast the job's time, so saving comes first.
+    if (!options_.checkpoints.output.empty()) save_final();
+    if (evaluated_at_ != step_) evaluate();
     print_sample();
   }
 
@@ -89,29 +107,47 @@ class Trainer : public lockstep::Joinable {
   }
 
  private:
-  bool is_finished() const { return step_ == inputs_.total_steps; }
+  bool is_finished() const { return is_stopping_ || (last_step_ && step_ >= *last_step_); }
+  bool is_due(std::int64_t interval) const { return interval > 0 && step_ % interval == 0; }
 
-  bool is_evaluation_step() const {
-    return step_ > 0 && options_.eval_every > 0 && step_ % options_.eval_every == 0;
+  void start_or_resume() {
+    // Each rank draws its own dropout masks.
+    torch::manual_seed(options_.dealing.seed + 1 + world_.rank());
+    const std::optional<Checkpoints::Resumed> resumed = checkpoints_.resume();
+    if (resumed) {
+      step_ = resumed->position.step;
+      inputs_.training.seek(resumed->position.data);
+      if (events_) events_->resume_after(step_);
+    } else if (inputs_.config.folder) {
+      model_.load_pretrained(inputs_.config);
+    }
+    last_step_ = last_step(options_, inputs_.training, step_);
+    optimizer_->set_schedule(make_schedule(options_.optimizer, last_step_));
+    progress_.emplace(std::cout, stdout_is_terminal(), last_step_);
+    describe_run();
+    if (resumed) note(absl::StrCat("resumed from ", resumed->folder.string(), " at step ", step_));
+    step_start_ = Clock::now();
   }
 
-  void train_epoch(std::int64_t epoch) {
+  void train_pass() {
+    Loader& training = inputs_.training;
     lockstep::Join join(world_, {this});
-    const std::int64_t batches = inputs_.training.batch_count();
-    for (std::int64_t first = 0; first < batches && !is_finished(); first += options_.accumulate) {
+    const std::int64_t batches = training.batch_count();
+    while (batches_in_pass_ < batches && !is_finished()) {
       const LocalStep local =
-          train_step(epoch, first, std::min(first + options_.accumulate, batches));
+          train_step(batches_in_pass_, std::min(batches_in_pass_ + options_.accumulate, batches));
       lockstep::Join::notify_join_context(*this);
       end_step(local);
     }
     join.finish();
+    training.seek(training.position_after(std::exchange(batches_in_pass_, 0)));
   }
 
-  LocalStep train_step(std::int64_t epoch, std::int64_t first_batch, std::int64_t end_batch) {
+  LocalStep train_step(std::int64_t first_batch, std::int64_t end_batch) {
     LocalStep local;
     local.loss_sum = zero();
     for (std::int64_t index = first_batch; index < end_batch; ++index) {
-      const Batch batch = inputs_.training.batch(epoch, index);
+      const Batch batch = inputs_.training.batch(index);
       const at::Tensor loss = model_.training_loss(batch);
       model_.sharded().backward(scaler_.scale(loss),
                                 /*weight=*/static_cast<double>(batch.target_count));
@@ -130,16 +166,31 @@ class Trainer : public lockstep::Joinable {
 
   void end_step(const std::optional<LocalStep>& local) {
     ++step_;
-    if (std::optional<StepReport> report = gather_report(world_, local)) {
-      const Clock::time_point now = Clock::now();
-      report->step = step_;
-      report->seconds = std::chrono::duration<double>(now - step_start_).count();
-      step_start_ = now;
-      if (metrics_) metrics_->write_step(*report);
-      progress_.show_step(*report);
-      check_not_diverged(report->loss);
+    batches_in_pass_ += options_.accumulate;
+    StepReport report = gather_report(world_, local, is_asked_to_stop());
+    const Clock::time_point now = Clock::now();
+    report.step = step_;
+    report.seconds = std::chrono::duration<double>(now - std::exchange(step_start_, now)).count();
+    if (metrics_) metrics_->write_step(report);
+    if (events_) events_->write_step(report);
+    if (world_.rank() == 0) {
+      progress_->show_step(report);
+      check_not_diverged(report.loss);
     }
-    if (is_evaluation_step()) evaluate();
+    is_stopping_ = report.asked_to_stop;
+    if (is_due(options_.checkpoints.save_every) || is_stopping_) {
+      const bool later = options_.checkpoints.save_in_background;
+      note(absl::StrCat(later ? "saving " : "saved ", checkpoints_.save_step(step_).string()));
+      step_start_ = Clock::now();
+    }
+    if (is_due(options_.eval_every) && !is_stopping_) evaluate();
+  }
+
+  void save_final() {
+    note(absl::StrCat("saved ", checkpoints_.save_final(step_).string()));
+    if (options_.model_options.lora_rank > 0 && !options_.checkpoints.merge_lora) {
+      note("transformers will not use its adapters; for that, resume it with --merge_lora");
+    }
   }
 
   void check_not_diverged(double loss) {
@@ -157,23 +208,25 @@ class Trainer : public lockstep::Joinable {
     at::Tensor loss_sum = zero();
     std::int64_t tokens = 0;
     for (std::int64_t index = 0; index < validation.batch_count(); ++index) {
-      const Batch batch = validation.batch(/*epoch=*/0, index);
+      const Batch batch = validation.batch(index);
       loss_sum += model_.evaluation_loss(batch);
       tokens += batch.target_count;
     }
     const auto weight = static_cast<double>(tokens);
     const auto val_loss = world_.weighted_mean(loss_sum / weight, weight).item<double>();
     if (metrics_) metrics_->write_evaluation(step_, val_loss);
+    if (events_) events_->write_evaluation(step_, val_loss);
+    evaluated_at_ = step_;
     note(absl::StrFormat("step %d  validation loss %.3f", step_, val_loss));
     step_start_ = Clock::now();
   }
 
   void print_sample() {
     const bool writes_text =
-        inputs_.config.vocab_size <= kByteVocabulary && !is_mock(options_.data);
+        inputs_.config.vocab_size() <= kByteVocabulary && !is_mock(options_.data);
     if (world_.rank() == 0 && writes_text && options_.sample_tokens > 0) {
-      const Sample prompt = {inputs_.training.first_sample().front()};
-      const Sample tokens = model_.generate(prompt, options_.sample_tokens, inputs_.seq_len);
+      const Tokens prompt = {inputs_.training.first_sample().tokens.front()};
+      const Tokens tokens = model_.generate(prompt, options_.sample_tokens, inputs_.seq_len);
       note("sample:");
       note(printable(std::string(tokens.begin(), tokens.end())));
     }
@@ -192,12 +245,18 @@ class Trainer : public lockstep::Joinable {
       note(std::string(absl::StripTrailingAsciiWhitespace(model_.sharded().summary())));
     }
     if (is_mock(options_.data)) return;
+    if (inputs_.config.folder && inputs_.config.vocab_size() > kByteVocabulary &&
+        inputs_.training.has_text()) {
+      note(
+          "warning: files other than .bin are read a byte at a time, not with the model's "
+          "tokenizer; convert them with //examples/transformer:tokenise");
+    }
     note(absl::StrCat("samples per epoch, by rank: ",
                       absl::StrJoin(inputs_.training.samples_per_rank(), ", ")));
   }
 
   void note(const std::string& text) {
-    if (world_.rank() == 0) progress_.note(text);
+    if (world_.rank() == 0) progress_->note(text);
   }
 
   at::Tensor zero() const { return at::zeros({}, at::device(world_.device()).dtype(at::kDouble)); }
@@ -207,12 +266,18 @@ class Trainer : public lockstep::Joinable {
   Inputs inputs_;
   // Opened before the model is built, which can take minutes, so that a bad path fails at once.
   std::optional<MetricsFile> metrics_;
-  Progress progress_;
+  std::optional<EventFile> events_;
   c10::ScalarType dtype_;
   LanguageModel model_;
   std::unique_ptr<lockstep::Optimizer> optimizer_;
   lockstep::GradScaler scaler_;
+  Checkpoints checkpoints_;
+  std::optional<Progress> progress_;
+  std::optional<std::int64_t> last_step_;
   std::int64_t step_ = 0;
+  std::int64_t batches_in_pass_ = 0;  // That each rank has trained, unless it ran out.
+  std::optional<std::int64_t> evaluated_at_;
+  bool is_stopping_ = false;
   int non_finite_losses_ = 0;
   Clock::time_point step_start_;
 };
@@ -227,12 +292,10 @@ std::string message_of(const std::exception& error) {
 void train(const TrainOptions& options, const lockstep::World& world) {
   try {
     Inputs inputs = open_inputs(options, world.rank(), world.size());
+    if (world.rank() == 0) check_folders(options.checkpoints);
     check_ranks_agree(world, options, inputs);
     torch::manual_seed(options.dealing.seed);
-    Trainer trainer(options, world, std::move(inputs));
-    // Each rank draws its own dropout masks.
-    torch::manual_seed(options.dealing.seed + 1 + world.rank());
-    trainer.run();
+    Trainer(options, world, std::move(inputs)).run();
   } catch (const std::exception& error) {
     world.abort(message_of(error));
     throw;

@@ -7,7 +7,7 @@
 #include <atomic>
 #include <cstdlib>
 
-#include "lockstep/examples/transformer/gpt2.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/lockstep.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"

@@ -17,8 +17,8 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/examples/transformer/gpt2.h"
-#include "lockstep/examples/transformer/model_config.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
+#include "lockstep/examples/transformer/model/model_config.h"
 #include "lockstep/lockstep.h"
 #include "nlohmann/json.hpp"
 
@@ -105,7 +105,8 @@ void train(const lockstep::World& world, const Gpt2Config& config, const json& s
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 2, "usage: train_with_lockstep FOLDER");
   const std::filesystem::path folder = argv[1];
-  const Gpt2Config config = transformer::find_model_config(folder / "config.json");
+  const auto config =
+      std::get<Gpt2Config>(transformer::find_model_config(folder / "config.json").architecture);
   const json plan = json::parse(std::ifstream(folder / "plan.json"));
   const lockstep::World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));
 

@@ -3,7 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <torch/nn.h>
 
-#include "lockstep/examples/transformer/gpt2.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/fsdp/paged_storage.h"
 #include "lockstep/fsdp/recompute.h"
 

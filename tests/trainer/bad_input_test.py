@@ -11,7 +11,6 @@ from trainer_job import Rank, run_ranks, write_text
 def folder(tmp_path: Path) -> Path:
     write_text(tmp_path / "text", 100)
     write_text(tmp_path / "longer", 200)
-    write_text(tmp_path / "tokens.bin", 100)
     write_text(tmp_path / "blank/empty", 0)
     write_text(tmp_path / "blank/one byte", 1)
     os.mkfifo(tmp_path / "pipe")
@@ -53,8 +52,10 @@ def assert_all_fail(ranks: list[Rank], message: str) -> None:
         ("--eval_every=1", "needs --val_data"),
         ("--data=mock --epochs=1", "give --steps"),
         ("--data=mock --schedule=cosine", "needs --steps"),
-        ("--model=blank", "loading weights is not supported"),
-        ("--data=tokens.bin", "'tokens.bin' is a token file"),
+        ("--model=blank", "'blank/config.json': No such file"),
+        ("--save_every=1", "need --output"),
+        ("--output=out --merge_lora", "--merge_lora needs --lora_rank"),
+        ("--tensorboard=text", "cannot make the folder 'text'"),
         ("--data=pipe", "'pipe' is not a regular file"),
         ("--val_data=missing", "'missing': No such file"),
     ],

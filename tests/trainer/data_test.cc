@@ -80,6 +80,24 @@ TEST(Dealer, DealsFilesInTurnEmptyOnesIncluded) {
   EXPECT_THAT(dealer.hand_sizes(), ElementsAre(4, 1));
 }
 
+TEST(Dealer, AnEpochThatChangesItsNumberOfRanksCoversEachSampleOnce) {
+  const std::vector<std::int64_t> files = {5, 0, 17, 1, 9, 30, 2};
+  for (const Deal deal : {Deal::kSamples, Deal::kFiles}) {
+    std::vector<SampleId> seen;
+    Taken taken;
+    for (const auto& [ranks, each] : {std::pair(4, 2), {2, 5}, {7, 1}, {3, 99}}) {
+      const DealOptions options = {.deal = deal, .shuffle = true};
+      for (int rank = 0; rank < ranks; ++rank) {
+        const std::vector<SampleId> mine = hand(Dealer(files, options, rank, ranks, taken));
+        seen.insert(seen.end(), mine.begin(), mine.begin() + std::min<int>(each, mine.size()));
+      }
+      taken = Dealer(files, options, 0, ranks, taken).taken_after(each);
+    }
+    std::ranges::sort(seen);
+    EXPECT_EQ(seen, hand(Dealer(files, {}, 0, 1)));
+  }
+}
+
 class Files : public testing::Test {
  protected:
   std::string write(const std::string& name, const std::string& bytes) const {
@@ -106,8 +124,9 @@ std::vector<std::pair<int, int>> predictions(const LoaderOptions& options, int r
   std::vector<std::pair<int, int>> pairs;
   for (int rank = 0; rank < ranks; ++rank) {
     Loader loader(options, rank, ranks);
+    loader.seek({.epoch = 1});
     for (std::int64_t index = 0; index < loader.batch_count(); ++index) {
-      const Batch batch = loader.batch(/*epoch=*/1, index);
+      const Batch batch = loader.batch(index);
       for (std::size_t i = 0; i < batch.targets.size(); ++i) {
         if (batch.targets[i] != kNoTarget) pairs.emplace_back(batch.inputs[i], batch.targets[i]);
       }
@@ -142,7 +161,7 @@ TEST_F(Files, EveryTokenButAFilesFirstIsATargetOnce) {
 
 TEST_F(Files, PadsAndMasksATail) {
   write("a", "abcde");
-  const Batch batch = Loader(options(3, /*batch_size=*/4), 0, 1).batch(0, 0);
+  const Batch batch = Loader(options(3, /*batch_size=*/4), 0, 1).batch(0);
   EXPECT_EQ(batch.rows, 2);
   EXPECT_EQ(batch.target_count, 4);
   EXPECT_THAT(batch.inputs, ElementsAre('a', 'b', 'c', 'd', 0, 0));
@@ -167,21 +186,21 @@ TEST_F(Files, ShufflesAFileLargerThanMemory) {
   shuffled.dealing.shuffle = true;
   Loader loader(shuffled, 0, 1);
   ASSERT_EQ(loader.batch_count(), std::int64_t{1} << 37);
-  EXPECT_THAT(loader.batch(0, loader.batch_count() - 1).targets, ElementsAre(0, 0, 0, 0));
+  EXPECT_THAT(loader.batch(loader.batch_count() - 1).targets, ElementsAre(0, 0, 0, 0));
 }
 
 TEST_F(Files, NamesAFileThatShrank) {
   const std::string path = write("a", "abcdefgh");
   Loader loader(options(4), 0, 1);
   fs::resize_file(path, 2);
-  EXPECT_THAT([&] { loader.batch(0, 1); }, ThrowsMessage<std::runtime_error>(HasSubstr(path)));
+  EXPECT_THAT([&] { loader.batch(1); }, ThrowsMessage<std::runtime_error>(HasSubstr(path)));
 }
 
 TEST_F(Files, NamesATokenBeyondTheVocabulary) {
   write("a", "abé");
   LoaderOptions ascii = options(4);
   ascii.format.vocab_size = 128;
-  EXPECT_THAT([&] { Loader(ascii, 0, 1).batch(0, 0); },
+  EXPECT_THAT([&] { Loader(ascii, 0, 1).batch(0); },
               ThrowsMessage<std::runtime_error>(HasSubstr("token 195 at byte 2")));
 }
 
@@ -191,10 +210,10 @@ TEST(Mock, IsEndlessOnEveryRankAndDoesNotDependOnTheirNumber) {
                                  .dealing = {.deal = Deal::kFiles, .shuffle = true}};
   Loader second_of_two(options, 1, 2);
   EXPECT_GT(second_of_two.batch_count(), std::int64_t{1} << 50);
-  const Batch batch = second_of_two.batch(0, 0);
+  const Batch batch = second_of_two.batch(0);
   EXPECT_THAT(batch.targets, testing::Each(testing::AnyOf(0, 1, 2)));
-  EXPECT_EQ(batch.targets, Loader(options, 0, 1).batch(0, 1).targets);
-  EXPECT_NE(batch.targets, Loader(options, 0, 1).batch(0, 0).targets);
+  EXPECT_EQ(batch.targets, Loader(options, 0, 1).batch(1).targets);
+  EXPECT_NE(batch.targets, Loader(options, 0, 1).batch(0).targets);
 }
 
 }  // namespace

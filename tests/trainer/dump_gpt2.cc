@@ -12,13 +12,14 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/examples/transformer/gpt2.h"
-#include "lockstep/examples/transformer/model_config.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
+#include "lockstep/examples/transformer/model/model_config.h"
 
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 4, "usage: dump_gpt2 MODEL SEED OUTPUT");
   const torch::NoGradGuard no_grad;
-  const transformer::Gpt2Config config = transformer::find_model_config(argv[1]);
+  const auto config =
+      std::get<transformer::Gpt2Config>(transformer::find_model_config(argv[1]).architecture);
   torch::manual_seed(std::stoull(argv[2]));
   transformer::Gpt2 model(config);
   model->eval();

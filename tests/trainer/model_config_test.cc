@@ -1,4 +1,4 @@
-#include "lockstep/examples/transformer/model_config.h"
+#include "lockstep/examples/transformer/model/model_config.h"
 
 #include <fstream>
 #include <stdexcept>
@@ -16,15 +16,19 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-Gpt2Config read(const std::string& text) {
+ModelConfig read_any(const std::string& text) {
   const std::string path = testing::TempDir() + "/config.json";
   std::ofstream(path, std::ios::binary) << text;
   return find_model_config(path);
 }
 
+Gpt2Config read(const std::string& text) {
+  return std::get<Gpt2Config>(read_any(text).architecture);
+}
+
 TEST(ModelConfig, PresetsHaveThePublishedParameterCounts) {
   const auto count = [](const std::string& name) {
-    const Gpt2Config config = find_model_config(name);
+    const auto config = std::get<Gpt2Config>(find_model_config(name).architecture);
     const auto block = (12 * config.n_embd) + 13;
     return config.n_embd * (config.vocab_size + config.n_positions + (config.n_layer * block) + 2);
   };
@@ -49,7 +53,16 @@ TEST(ModelConfig, ReadsAliasesAndWindowsText) {
 
 TEST(ModelConfig, NamesTheFileAndWhatItRefuses) {
   const std::vector<std::pair<std::string, std::string>> cases = {
-      {R"({"model_type": "llama", "rope_theta": 1})", R"(model_type = "llama")"},
+      {R"({"model_type": "mistral"})", R"(model_type = "mistral")"},
+      {R"({"model_type": "llama", "sliding_window": 8})", "'sliding_window' is not implemented"},
+      {R"({"model_type": "llama", "hidden_act": "gelu"})", R"(hidden_act = "gelu")"},
+      {R"({"model_type": "llama", "rope_scaling": {"type": "yarn"}})", R"(type = "yarn")"},
+      {R"({"model_type": "llama", "rope_scaling": {"type": "linear"}})", "factor is missing"},
+      {R"({"model_type": "llama", "rope_parameters": {"partial_rotary_factor": 0.5}})", "partial"},
+      {R"({"model_type": "llama", "num_key_value_heads": 5})", "must divide"},
+      {R"({"model_type": "llama", "pad_token_id": 32000})", "pad_token_id must be"},
+      {R"({"model_type": "llama", "mlp_bias": "no"})", "true or false"},
+      {std::string(1 << 20, ' '), "is over"},
       {R"({"activation_function": "relu"})", R"(activation_function = "relu")"},
       {R"({"tie_word_embeddings": false})", "tie_word_embeddings = false"},
       {R"({"scale_attn_weights": false})", "scale_attn_weights"},
@@ -66,8 +79,8 @@ TEST(ModelConfig, NamesTheFileAndWhatItRefuses) {
       {std::string(100, '['), "nested"},
   };
   for (const auto& [text, message] : cases) {
-    EXPECT_THAT([&] { read(text); }, ThrowsMessage<std::runtime_error>(
-                                         AllOf(HasSubstr("config.json"), HasSubstr(message))));
+    EXPECT_THAT([&] { read_any(text); }, ThrowsMessage<std::runtime_error>(
+                                             AllOf(HasSubstr("config.json"), HasSubstr(message))));
   }
 }
 

@@ -27,7 +27,7 @@ def lockstep_py_binary(name, srcs = [], data = [], programs = {}, **kwargs):
         **kwargs
     )
 
-def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium", **kwargs):
+def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium", offline = True, **kwargs):
     """The pytest tests in NAME.py. Select among them with `--test_arg=-kWORD`.
 
     Args:
@@ -36,6 +36,7 @@ def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium",
       data: Other files that it reads.
       programs: Environment variables, each to hold the relative path of the given binary.
       size: As for any test.
+      offline: Whether transformers is kept from downloading.
       **kwargs: For sh_test.
     """
     native.sh_test(
@@ -48,7 +49,7 @@ def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium",
             "$(rootpath {}.py)".format(name),
         ],
         data = [name + ".py"] + srcs + data + programs.values(),
-        env = _paths(programs) | {"HF_HUB_OFFLINE": "1"},
+        env = _paths(programs) | {"HF_HUB_OFFLINE": str(int(offline))},
         size = size,
         **kwargs
     )

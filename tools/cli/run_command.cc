@@ -30,6 +30,7 @@ OMP_NUM_THREADS shares the cores out and THP_MEM_ALLOC_ENABLE is 1.
 Each line of output is labelled with its rank. LOCKSTEP_TERMINAL=1 tells the ranks
 that it goes to a terminal. Piped input goes to rank 0. Signals are passed on.
 When a rank fails, the others are stopped, and its exit code becomes the job's.
+After SIGTERM, the job succeeds if every rank does.
 )";
 
 // Returns `port` if rank 0 will be able to listen there, or any such port for 0.
@@ -79,12 +80,12 @@ std::vector<EnvironmentChanges> rank_environments(int ranks, int port) {
 int run_command(Arguments arguments) {
   int ranks = 0;
   int port = 0;
-  absl::Duration kill_after = absl::Seconds(10);
+  absl::Duration kill_after = absl::Seconds(30);
   Flags flags("run", kHelp);
   flags.add_integer("--nproc", "How many ranks to start", 1, kMostRanks, ranks);
   flags.add_integer("--master_port", "Where the ranks meet (default: 0, any free port)", 0, 65535,
                     port);
-  flags.add_duration("--kill_after", "How long a rank has to stop when asked (default: 10s)",
+  flags.add_duration("--kill_after", "How long a rank has to stop when asked (default: 30s)",
                      kill_after);
 
   const std::optional<Arguments> command = flags.parse(arguments);

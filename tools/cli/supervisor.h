@@ -13,7 +13,7 @@ namespace lockstep::internal::cli {
 
 struct Outcome {
   int exit_code = 0;         // As a shell reports it: 128 + N for signal N.
-  std::string explanation;   // Empty on success.
+  std::string explanation;   // Empty if it ended by itself, with success.
   bool interrupted = false;  // A signal asked the launcher to stop.
 };
 

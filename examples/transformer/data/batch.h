@@ -7,7 +7,7 @@
 
 namespace transformer {
 
-/// The target of padding, which the loss leaves out.
+/// The target of padding and of prompts, which the loss leaves out.
 inline constexpr std::int64_t kNoTarget = -100;
 
 /// Samples padded to equal length. `inputs` and `targets` are [rows, seq_len], row by row.

@@ -7,8 +7,14 @@
 
 namespace transformer {
 
-/// Each token but the first is a target, predicted from those before it.
-using Sample = std::vector<std::int64_t>;
+using Tokens = std::vector<std::int64_t>;
+
+/// Each token but the first is predicted from those before it.
+struct Sample {
+  Tokens tokens;
+  /// Which predictions count, by token. If empty, all do.
+  std::vector<bool> is_target{};
+};
 
 struct SampleId {
   std::size_t file = 0;

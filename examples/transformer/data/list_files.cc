@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <system_error>
 
+#include "lockstep/examples/transformer/data/token_file.h"
 #include "lockstep/examples/transformer/fail.h"
 
 namespace transformer {
@@ -37,7 +38,12 @@ std::vector<fs::path> list_files(const std::vector<std::string>& paths) {
       const std::vector<fs::path> entries = visible_entries(path);
       pending.insert(pending.end(), entries.rbegin(), entries.rend());
     } else if (fs::is_regular_file(status)) {
-      files.push_back(path);
+      if (!is_companion_file(path)) {
+        files.push_back(path);
+      } else if (const fs::path tokens = fs::path(path).replace_extension(".bin");
+                 std::ranges::count(files, tokens) + std::ranges::count(pending, tokens) == 0) {
+        files.push_back(tokens);
+      }
     } else {
       fail("data file '", path.string(), "' is not a regular file; samples are read out of order");
     }

@@ -34,12 +34,25 @@ bool is_mock(const std::vector<std::string>& paths) {
 
 Loader::Loader(const LoaderOptions& options, int rank, int world_size)
     : options_(options),
+      rank_(rank),
+      world_size_(world_size),
       dataset_(open_dataset(options)),
-      dealer_(dataset_->samples_per_file(), dealing_for(options), rank, world_size) {
+      dealer_(deal({})) {
   if (largest_batch_count() == 0) {
     fail("there is no data in '", absl::StrJoin(options.paths, ","),
          "': a sample needs a file of at least two tokens");
   }
+}
+
+void Loader::seek(const DataPosition& position) {
+  dealer_ = deal(position.taken);
+  start_ = position;
+}
+
+DataPosition Loader::position_after(std::int64_t batches) const {
+  if (batches == 0) return start_;
+  if (batches >= largest_batch_count()) return {start_.epoch + 1};
+  return {start_.epoch, dealer_.taken_after(batches * options_.batch_size)};
 }
 
 std::int64_t Loader::batch_count() const { return batches_for(dealer_.hand_size()); }
@@ -48,12 +61,22 @@ std::int64_t Loader::largest_batch_count() const {
   return batches_for(std::ranges::max(dealer_.hand_sizes()));
 }
 
-Batch Loader::batch(std::int64_t epoch, std::int64_t index) {
+std::int64_t Loader::largest_batch_count_per_epoch() const {
+  return batches_for(std::ranges::max(samples_per_rank()));
+}
+
+bool Loader::has_text() const {
+  return !is_mock(options_.paths) &&
+         std::ranges::any_of(list_files(options_.paths),
+                             [](const auto& path) { return path.extension() != ".bin"; });
+}
+
+Batch Loader::batch(std::int64_t index) {
   const std::int64_t begin = index * options_.batch_size;
   const std::int64_t end = std::min(begin + options_.batch_size, dealer_.hand_size());
   std::vector<Sample> samples;
   for (std::int64_t position = begin; position < end; ++position) {
-    samples.push_back(dataset_->read(dealer_.sample(epoch, position)));
+    samples.push_back(dataset_->read(dealer_.sample(start_.epoch, position)));
   }
   return make_batch(samples, options_.format.seq_len);
 }
@@ -65,12 +88,16 @@ Sample Loader::first_sample() {
 
 std::uint64_t Loader::fingerprint() const {
   std::vector<std::int64_t> facts = dataset_->samples_per_file();
-  facts.insert(facts.end(), {options_.format.seq_len, options_.batch_size,
-                             static_cast<std::int64_t>(options_.dealing.deal),
-                             static_cast<std::int64_t>(options_.dealing.shuffle)});
+  facts.insert(facts.end(),
+               {options_.format.seq_len, static_cast<std::int64_t>(options_.dealing.deal),
+                static_cast<std::int64_t>(options_.dealing.shuffle)});
   std::uint64_t hash = options_.dealing.seed;
   for (const std::int64_t fact : facts) hash = random_bits(hash, fact);
   return hash;
+}
+
+Dealer Loader::deal(const Taken& taken) const {
+  return {dataset_->samples_per_file(), dealing_for(options_), rank_, world_size_, taken};
 }
 
 std::int64_t Loader::batches_for(std::int64_t samples) const {

@@ -23,30 +23,52 @@ struct LoaderOptions {
 
 bool is_mock(const std::vector<std::string>& paths);
 
-/// One rank's batches. An epoch's last one may be short.
+/// A point in the data, which means the same for any number of ranks.
+struct DataPosition {
+  std::int64_t epoch = 0;
+  Taken taken{};
+};
+
+/// One rank's batches in a *pass*: an epoch, or what is left of it. The last one may be short.
 class Loader {
  public:
   /// Throws if a file cannot be read, or if no rank has a sample.
   Loader(const LoaderOptions& options, int rank, int world_size);
 
-  /// This rank's batches in an epoch, which may be none, and the most that any rank has.
+  /// Starts a pass. The first is epoch 0.
+  void seek(const DataPosition& position);
+  /// Where all ranks stand once each has used this many batches of the pass, or has run out.
+  DataPosition position_after(std::int64_t batches) const;
+  std::int64_t epoch() const { return start_.epoch; }
+
+  /// This rank's batches in the pass, which may be none, and the most that any rank has.
   std::int64_t batch_count() const;
   std::int64_t largest_batch_count() const;
-  /// Every rank's samples in an epoch, by rank.
-  const std::vector<std::int64_t>& samples_per_rank() const { return dealer_.hand_sizes(); }
+  /// The same, for a whole epoch.
+  std::int64_t largest_batch_count_per_epoch() const;
+  /// Every rank's samples in a whole epoch, by rank.
+  std::vector<std::int64_t> samples_per_rank() const { return deal({}).hand_sizes(); }
 
-  Batch batch(std::int64_t epoch, std::int64_t index);
+  /// Whether any file is read a token per byte.
+  bool has_text() const;
+
+  Batch batch(std::int64_t index);
   /// The first sample of the first file that has one, whichever rank it is dealt to.
   Sample first_sample();
 
-  /// Equal on ranks that agree on which samples there are and on how to deal them.
+  /// Equal for loaders that agree on which samples there are and on their order. Checkpoints store
+  /// it.
   std::uint64_t fingerprint() const;
 
  private:
+  Dealer deal(const Taken& taken) const;
   std::int64_t batches_for(std::int64_t samples) const;
 
   LoaderOptions options_;
+  int rank_;
+  int world_size_;
   std::unique_ptr<Dataset> dataset_;
+  DataPosition start_;
   Dealer dealer_;
 };
 

@@ -21,11 +21,11 @@ class MockDataset : public Dataset {
 
   Sample read(SampleId id) override {
     const std::uint64_t key = random_bits(seed_, id.index);
-    Sample sample(format_.seq_len + 1);
+    Tokens tokens(format_.seq_len + 1);
     for (std::int64_t i = 0; i <= format_.seq_len; ++i) {
-      sample[i] = static_cast<std::int64_t>(random_bits(key, i) % format_.vocab_size);
+      tokens[i] = static_cast<std::int64_t>(random_bits(key, i) % format_.vocab_size);
     }
-    return sample;
+    return {tokens};
   }
 
  private:

@@ -21,6 +21,8 @@ struct StepReport {
   double seconds = 0;
   /// The highest of any rank so far.
   std::int64_t peak_memory_bytes = 0;
+  /// Some rank has been.
+  bool asked_to_stop = false;
 };
 
 }  // namespace transformer

@@ -11,31 +11,18 @@
 #include <cstdint>
 #include <functional>
 
-#include "lockstep/examples/transformer/gpt2_config.h"  // IWYU pragma: export
+#include "lockstep/examples/transformer/model/gpt2_config.h"  // IWYU pragma: export
+#include "lockstep/examples/transformer/model/projection.h"
 
 namespace transformer {
-
-/// A linear layer whose weight is [inputs, outputs], as GPT-2's checkpoints store it.
-struct Conv1DImpl : torch::nn::Module {
-  Conv1DImpl(std::int64_t inputs, std::int64_t outputs, double weight_std);
-  /// From now on the layer also adds x A B, where A is [inputs, rank] and B starts at zero.
-  void add_lora(std::int64_t rank);
-  at::Tensor forward(const at::Tensor& x);
-
-  at::Tensor weight;
-  at::Tensor bias;
-  at::Tensor lora_a;
-  at::Tensor lora_b;
-};
-TORCH_MODULE(Conv1D);
 
 struct Gpt2AttentionImpl : torch::nn::Module {
   explicit Gpt2AttentionImpl(const Gpt2Config& config);
   at::Tensor forward(const at::Tensor& x);
 
   Gpt2Config config;
-  Conv1D c_attn;
-  Conv1D c_proj;
+  Projection c_attn;
+  Projection c_proj;
 };
 TORCH_MODULE(Gpt2Attention);
 
@@ -44,8 +31,8 @@ struct Gpt2MlpImpl : torch::nn::Module {
   at::Tensor forward(const at::Tensor& x);
 
   Gpt2Config config;
-  Conv1D c_fc;
-  Conv1D c_proj;
+  Projection c_fc;
+  Projection c_proj;
 };
 TORCH_MODULE(Gpt2Mlp);
 
@@ -77,8 +64,6 @@ TORCH_MODULE(Gpt2Backbone);
 
 struct Gpt2Impl : torch::nn::Module {
   explicit Gpt2Impl(const Gpt2Config& config);
-  /// Freezes the present weights, and gives each linear layer of the blocks an adapter to train.
-  void add_lora(std::int64_t rank);
   /// Maps [batch, length] token ids to [batch, length, vocab_size] logits.
   at::Tensor forward(const at::Tensor& tokens);
 

@@ -16,14 +16,24 @@ class ConfigJson {
  public:
   using Names = std::initializer_list<std::string_view>;
 
-  explicit ConfigJson(std::string path);
+  explicit ConfigJson(const std::string& path);
 
   const std::string& path() const { return path_; }
+  /// What has not been read yet.
+  const nlohmann::json& unread() const { return unread_; }
 
   /// A positive whole number, under any of its `names`. Null counts as absent.
   std::optional<std::int64_t> size(Names names);
+  /// A position in a list of `count`, which counts from the end if it is negative. Likewise.
+  std::optional<std::int64_t> index(std::string_view name, std::int64_t count);
   /// A number from 0 up to but excluding 1.
   std::optional<double> fraction(std::string_view name);
+  std::optional<double> positive(std::string_view name);
+  std::optional<bool> flag(std::string_view name);
+  /// One of the `implemented` strings, under any of its `names`.
+  std::optional<std::string> choice(Names names, Names implemented);
+  /// The settings within an object. Null counts as absent.
+  std::optional<ConfigJson> section(std::string_view name);
   /// Throws if the setting is present and is none of the `implemented` values, given as JSON.
   void require(std::string_view name, Names implemented);
   void ignore(Names names);
@@ -32,6 +42,7 @@ class ConfigJson {
   void refuse_unread();
 
  private:
+  ConfigJson(std::string path, nlohmann::json settings);
   std::optional<nlohmann::json> take(std::string_view name);
 
   std::string path_;

@@ -1,4 +1,4 @@
-#include "lockstep/examples/transformer/gpt2.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
 
 #include <cmath>
 #include <cstddef>
@@ -8,8 +8,9 @@
 namespace transformer {
 namespace {
 
-at::Tensor normal_matrix(std::int64_t rows, std::int64_t columns, double weight_std) {
-  return torch::empty({rows, columns}).normal_(0, weight_std);
+Projection projection(std::int64_t inputs, std::int64_t outputs, double weight_std) {
+  return Projection(inputs, outputs, weight_std, ProjectionImpl::Order::kInputsFirst,
+                    /*has_bias=*/true);
 }
 
 torch::nn::Embedding embedding(std::int64_t rows, const Gpt2Config& config) {
@@ -25,9 +26,9 @@ torch::nn::LayerNorm layer_norm(const Gpt2Config& config) {
 
 // Each block adds two such projections to the residual stream, whose variance should not grow with
 // the depth.
-Conv1D residual_projection(std::int64_t inputs, const Gpt2Config& config) {
+Projection residual_projection(std::int64_t inputs, const Gpt2Config& config) {
   const double additions = 2 * static_cast<double>(config.n_layer);
-  return Conv1D(inputs, config.n_embd, config.initializer_range / std::sqrt(additions));
+  return projection(inputs, config.n_embd, config.initializer_range / std::sqrt(additions));
 }
 
 std::int64_t mlp_width(const Gpt2Config& config) {
@@ -36,28 +37,10 @@ std::int64_t mlp_width(const Gpt2Config& config) {
 
 }  // namespace
 
-Conv1DImpl::Conv1DImpl(std::int64_t inputs, std::int64_t outputs, double weight_std)
-    : weight(register_parameter("weight", normal_matrix(inputs, outputs, weight_std))),
-      bias(register_parameter("bias", torch::zeros({outputs}))) {}
-
-void Conv1DImpl::add_lora(std::int64_t rank) {
-  // With this, x A has the variance of x.
-  const double a_std = 1 / std::sqrt(static_cast<double>(weight.size(0)));
-  lora_a = register_parameter("lora_a", normal_matrix(weight.size(0), rank, a_std));
-  lora_b = register_parameter("lora_b", torch::zeros({rank, weight.size(1)}));
-}
-
-at::Tensor Conv1DImpl::forward(const at::Tensor& x) {
-  const at::Tensor rows = x.flatten(0, 1);
-  at::Tensor y = torch::addmm(bias, rows, weight);
-  if (lora_a.defined()) y = torch::addmm(y, torch::mm(rows, lora_a), lora_b);
-  return y.view({x.size(0), x.size(1), -1});
-}
-
 Gpt2AttentionImpl::Gpt2AttentionImpl(const Gpt2Config& config)
     : config(config),
-      c_attn(register_module("c_attn",
-                             Conv1D(config.n_embd, 3 * config.n_embd, config.initializer_range))),
+      c_attn(register_module(
+          "c_attn", projection(config.n_embd, 3 * config.n_embd, config.initializer_range))),
       c_proj(register_module("c_proj", residual_projection(config.n_embd, config))) {
   TORCH_CHECK(config.n_head > 0 && config.n_embd % config.n_head == 0, "n_head (", config.n_head,
               ") must divide n_embd (", config.n_embd, ")");
@@ -78,7 +61,7 @@ at::Tensor Gpt2AttentionImpl::forward(const at::Tensor& x) {
 Gpt2MlpImpl::Gpt2MlpImpl(const Gpt2Config& config)
     : config(config),
       c_fc(register_module("c_fc",
-                           Conv1D(config.n_embd, mlp_width(config), config.initializer_range))),
+                           projection(config.n_embd, mlp_width(config), config.initializer_range))),
       c_proj(register_module("c_proj", residual_projection(mlp_width(config), config))) {}
 
 at::Tensor Gpt2MlpImpl::forward(const at::Tensor& x) {
@@ -120,13 +103,6 @@ at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens) {
 
 Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
     : transformer(register_module("transformer", Gpt2Backbone(config))) {}
-
-void Gpt2Impl::add_lora(std::int64_t rank) {
-  for (const at::Tensor& parameter : parameters()) parameter.requires_grad_(false);
-  for (const auto& module : transformer->h->modules()) {
-    if (auto* linear = module->as<Conv1D>()) linear->add_lora(rank);
-  }
-}
 
 at::Tensor Gpt2Impl::forward(const at::Tensor& tokens) {
   // The head is tied to the token embedding.

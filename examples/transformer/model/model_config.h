@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <variant>
+
+#include "lockstep/examples/transformer/model/gpt2_config.h"
+#include "lockstep/examples/transformer/model/llama_config.h"
+
+namespace transformer {
+
+struct ModelConfig {
+  std::variant<Gpt2Config, LlamaConfig> architecture;
+  /// A config.json with which transformers opens the model's fp32 weights.
+  std::string json;
+  /// Where its weights and tokenizer are, unless it starts afresh.
+  std::optional<std::filesystem::path> folder = std::nullopt;
+
+  std::int64_t vocab_size() const;
+  std::int64_t positions() const;
+  std::int64_t width() const;
+  /// The settings that change what the weights mean, but not their shapes. Checkpoints store it.
+  std::string signature() const;
+  /// Replaces every dropout rate, for this run alone.
+  void set_dropout(double rate);
+};
+
+/// Returns the preset of that name, or reads a Hugging Face config.json or folder at that path.
+/// Settings that the file leaves out take transformers' defaults. Throws on any that the model does
+/// not implement.
+ModelConfig find_model_config(const std::string& name);
+
+}  // namespace transformer

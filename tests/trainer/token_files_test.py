@@ -1,0 +1,181 @@
+"""Token files as other programs and tokenise.py write them."""
+
+import importlib.util
+import json
+import os
+import struct
+import sys
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+from trainer_job import SMALL_MODEL, column, run_ranks, train, write_text
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+
+spec = importlib.util.spec_from_file_location("tokenise", os.environ["TOKENISE"])
+script = sys.modules["tokenise"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(script)
+
+
+def write_llmc(path, tokens, magic=20240520, version=1, dtype=np.uint16):
+    header = np.zeros(256, np.int32)
+    header[:3] = magic, version, len(tokens)
+    path.write_bytes(header.tobytes() + np.array(tokens, dtype).tobytes())
+
+
+def write_megatron(path, tokens, code=8, dtype=np.uint16):
+    np.array(tokens, dtype).tofile(path)
+    index = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, code, 2, 3)
+    index += struct.pack("<2i2q3q", 7, len(tokens) - 7, 0, 7 * dtype().itemsize, 0, 1, 2)
+    path.with_suffix(".idx").write_bytes(index)
+
+
+def test_every_format_trains_as_the_same_text_does(tmp_path):
+    tokens = list(write_text(tmp_path / "text", 100))
+    np.array(tokens, np.uint16).tofile(tmp_path / "nanogpt.bin")
+    write_llmc(tmp_path / "llmc.bin", tokens)
+    write_llmc(tmp_path / "llama3.bin", tokens, 20240801, 7, np.uint32)
+    write_megatron(tmp_path / "wide.bin", tokens, 4, np.int32)
+    (tmp_path / "folder").mkdir()
+    write_megatron(tmp_path / "folder/megatron.bin", tokens)
+    expected, _ = train(tmp_path, 2, "--data=text", "--batch_size=1")
+    for data in ["nanogpt.bin", "llmc.bin", "llama3.bin", "wide.bin", "wide.idx", "folder"]:
+        metrics, _ = train(tmp_path, 2, f"--data={data}", "--batch_size=1")
+        assert column(metrics, "loss") == column(expected, "loss"), data
+
+
+def test_every_rank_names_a_bad_token_file(tmp_path):
+    write_llmc(tmp_path / "short.bin", range(50))
+    os.truncate(tmp_path / "short.bin", 1100)
+    write_llmc(tmp_path / "version.bin", range(50), version=2)
+    write_llmc(tmp_path / "large.bin", [1, 2, 256, 3])
+    (tmp_path / "odd.bin").write_bytes(b"abc")
+    write_megatron(tmp_path / "negative.bin", [-1] * 9, 4, np.int32)
+    write_megatron(tmp_path / "float.bin", range(9), 7, np.float32)
+    write_megatron(tmp_path / "cut.bin", range(9))
+    os.truncate(tmp_path / "cut.bin", 16)
+    write_megatron(tmp_path / "index.bin", range(9))
+    os.truncate(tmp_path / "index.idx", 60)
+    for name, message in [
+        ("short", "short.bin' is truncated"),
+        ("version", "version.bin' has llm.c's header with version 2"),
+        ("large", "large.bin' has token 256 at byte 1028, beyond the model's vocabulary of 256"),
+        ("odd", "odd.bin' has no header and an odd size"),
+        ("negative", "negative.bin' has token -1"),
+        ("float", "float.idx' has dtype 7"),
+        ("cut", "cut.bin' is truncated"),
+        ("index", "index.idx' has 60 bytes"),
+    ]:
+        for rank in run_ranks(tmp_path, [[f"--data={name}.bin"]] * 2):
+            assert rank.status == 1
+            assert message in rank.stderr
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    """A small GPT-2 whose tokenizer marks the start of a text, and has a chat template."""
+    folder = tmp_path_factory.mktemp("base")
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet
+    )
+    core.train_from_iterator([write_text(folder / "words", 500).decode()], trainer)
+    core.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 0)]
+    )
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+    tokenizer.chat_template = (
+        "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}<s>a:{% endif %}"
+    )
+    tokenizer.save_pretrained(folder)
+    config = AutoConfig.for_model(
+        **{**SMALL_MODEL, "vocab_size": 300, "n_positions": 32, "initializer_range": 0.3}
+    )
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def tokenise(base, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(
+            sys, "argv", ["tokenise", f"--model={base}", "--output=out.bin", *arguments]
+        )
+        script.main()
+        return np.fromfile("out.bin", np.uint16).tolist()
+
+    return run
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_documents(base, tmp_path, tokenise, monkeypatch, encoding, newline):
+    monkeypatch.setattr(script, "PART_CHARACTERS", 16)
+    text = "shard é\n\n gather join\njoin \u2028 reduce\n" * 9
+    (tmp_path / "mon été.txt").write_text(text, encoding, newline=newline)
+    lines = ['{"text": "join\u2028é", "id": 1}', "", " ", '{"text": ""}', '{"text": "shard"}']
+    (tmp_path / "more.jsonl").write_text("\n".join(lines), encoding, newline=newline)
+    encode = AutoTokenizer.from_pretrained(base).encode
+    expected = [token for each in [text, "join\u2028é", "shard"] for token in [*encode(each), 1]]
+    assert tokenise("mon été.txt", "more.jsonl") == expected
+    metrics, _ = train(tmp_path, 1, f"--model={base}", "--data=out.bin")
+    assert sum(column(metrics, "tokens")) == len(expected) - 1
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_only_responses_are_trained_on(base, tmp_path, tokenise, chat):
+    pairs = [("shard gather", " reduce"), ("join\n", "shard é shard"), ("", "gather")]
+    lines = [json.dumps({"prompt": prompt, "response": response}) for prompt, response in pairs]
+    (tmp_path / "pairs.jsonl").write_text("\n".join(lines))
+    tokenise("pairs.jsonl", *["--chat"] * chat)
+    flags = [f"--model={base}", "--data=out.bin", "--val_data=out.bin"]
+    metrics, _ = train(tmp_path, 2, *flags, "--lr=0", "--output=out")
+
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out/final")
+    model = AutoModelForCausalLM.from_pretrained(base)
+    total = count = 0
+    for prompt, response in pairs:
+        before = tokenizer.encode(f"u:{prompt}</s><s>a:" if chat else prompt)
+        after = tokenizer.encode(response + "</s>", add_special_tokens=False)
+        labels = torch.tensor([[-100] * len(before) + after])
+        total += model(torch.tensor([before + after]), labels=labels).loss.item() * len(after)
+        count += len(after)
+    assert column(metrics, "tokens") == [count]
+    assert column(metrics, "loss") + column(metrics, "val_loss") == pytest.approx(
+        [total / count] * 2, rel=1e-5
+    )
+
+    (rank,) = run_ranks(tmp_path, [[*flags, "--seq_len=3"]])
+    assert "--max_tokens=4" in rank.stderr
+    if not chat:
+        tokenise("pairs.jsonl", "--max_tokens=4")
+        train(tmp_path, 1, *flags, "--seq_len=3")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'{"text": "a"}\n\n{"text": ', "bad.jsonl, line 3, is not JSON"),
+        (b"[" * 100_000, "line 1, is not JSON"),
+        (b'{"body": "a"}', 'line 1, needs a string "text"'),
+        (b'{"prompt": "a", "response": 1}', "line 1, needs"),
+        (b'{"text": "\\ud800"}', "surrogate"),
+        (b'{"text": "a"}\n{"prompt": "a", "response": "b"}', "line 2, mixes"),
+        (b'{"text": "\xe9"}', "bad.jsonl is not text in UTF-8"),
+        (b"\n", "nothing to train on"),
+    ],
+    ids=range(8),
+)
+def test_bad_lines_leave_the_old_output(tmp_path, tokenise, content, message):
+    (tmp_path / "out.bin").write_text("old")
+    (tmp_path / "bad.jsonl").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        tokenise("bad.jsonl")
+    assert sorted(os.listdir()) == ["bad.jsonl", "out.bin"]
+    assert (tmp_path / "out.bin").read_text() == "old"
