@@ -15,3 +15,4 @@
 #include "lockstep/fsdp/sharded_model.h"            // IWYU pragma: export
 #include "lockstep/join/distributed_sampler.h"      // IWYU pragma: export
 #include "lockstep/join/join.h"                     // IWYU pragma: export
+#include "lockstep/offload/io/aio_handle.h"         // IWYU pragma: export

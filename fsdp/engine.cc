@@ -88,9 +88,11 @@ Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
 Engine::~Engine() {
   try {
     // The memory goes back to an allocator that knows of the compute stream alone.
-    for (const Stream stream : {Stream::kGather, Stream::kReduce}) {
+    for (const Stream stream : {Stream::kGather, Stream::kReduce, Stream::kStore}) {
       context_.streams.follow(Stream::kCompute, stream, Edge::kBufferFreed);
     }
+    // Host memory goes back to the system, which knows of no stream.
+    if (context_.settings.tiers.state != Tier::kDevice) context_.streams.drain();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
     // The world has failed, and its collectives have been aborted.
   }
@@ -108,13 +110,15 @@ void Engine::take_over(const std::weak_ptr<Engine>& self) {
 ShardStats Engine::stats() const {
   ShardStats stats = context_.counters;
   for (const Flat& flat : layout().flats) {
-    stats.parameter_bytes += static_cast<std::int64_t>(flat.shard.nbytes());
+    stats.parameter_bytes += flat.shard.bytes();
   }
   stats.gradient_bytes = reducer_.sum_bytes();
   stats.resharded_bytes = pager_.gatherer().resharded_bytes();
   stats.gathered_bytes = pager_.resident_bytes();
   stats.unreduced_bytes = reducer_.unreduced_bytes();
   stats.buffer_bytes = context_.pool.allocated_bytes();
+  stats.swap_bytes = context_.offloader->swap_bytes();
+  stats.staging_bytes = context_.offloader->staging_bytes();
   return stats;
 }
 
@@ -178,7 +182,7 @@ bool Engine::step(const std::vector<int>& parameters, Update update) {
   Uses uses;
   for (const Gradient& gradient : ready) {
     uses.writes.insert(uses.writes.end(),
-                       {gradient.sum, layout().flat_of(gradient.parameter).shard});
+                       {gradient.sum.use(), layout().flat_of(gradient.parameter).shard.use()});
     // A graph from before the step must refuse to run backward, as it does in plain libtorch.
     layout().parameters[gradient.parameter].tensor.unsafeGetTensorImpl()->bump_version();
   }
@@ -198,7 +202,7 @@ bool Engine::step(const std::vector<int>& parameters, Update update) {
 
 void Engine::overwrite_shards(absl::FunctionRef<void()> write) {
   Uses uses;
-  for (const Flat& flat : layout().flats) uses.writes.push_back(flat.shard);
+  for (const Flat& flat : layout().flats) uses.writes.push_back(flat.shard.use());
   for (const Parameter& parameter : layout().parameters) {
     parameter.tensor.unsafeGetTensorImpl()->bump_version();
   }
@@ -216,7 +220,10 @@ void Engine::attend(const Meeting& meeting, const RankSet& active) {
   int flat = 0;
   Range range;
   WireReader(meeting.arguments).read(flat, range);
-  store(flat, range, at::empty({range.size()}, layout().flats.at(flat).shard.options()), active);
+  store(flat, range,
+        at::empty({range.size()},
+                  at::dtype(layout().flats.at(flat).master_dtype).device(runtime().device())),
+        active);
 }
 
 void Engine::serve(const Request& request) {
@@ -329,9 +336,11 @@ void Engine::store(int index, const Range& range, const at::Tensor& values, cons
   pager_.patch(index, range, values);
   const Flat& flat = layout().flats[index];
   pager_.gatherer().begin_update();
-  context_.streams.run(Stream::kCompute, "write", {.reads = {values}, .writes = {flat.shard}}, [&] {
-    range.view(flat.shard, flat.owned).copy_(flat.owned.view(values, range));
-  });
+  context_.streams.run(
+      Stream::kCompute, "write", {.reads = {values}, .writes = {flat.shard.use()}}, [&] {
+        context_.offloader->store(Stream::kCompute, range.view(flat.shard, flat.owned),
+                                  flat.owned.view(values, range));
+      });
   pager_.gatherer().end_update();
 }
 

@@ -3,20 +3,12 @@
 #include <utility>
 
 #include "lockstep/fsdp/group_view.h"
-#include "lockstep/kernels/kernels.h"
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
 namespace {
 
-void gather(Transport& group, const at::Tensor& whole, const at::Tensor& mine,
-            const CustomCollective& custom) {
-  const at::Tensor place = group.part(whole, group.rank());
-  if (place.dtype() == mine.dtype()) {
-    place.copy_(mine);
-  } else {
-    kernels::cast(place, mine);
-  }
+void gather(Transport& group, const at::Tensor& whole, const CustomCollective& custom) {
   if (custom) {
     custom(whole, GroupView(group, Stream::kGather));
   } else {
@@ -40,24 +32,35 @@ Gatherer::Gatherer(ModelContext& context)
 
 at::Tensor Gatherer::launch(int index) {
   const Flat& flat = context_.layout.flats[index];
-  if (flat.is_its_own_shard()) return flat.shard;
-  at::Tensor whole = context_.pool.acquire(flat.numel, flat.compute_dtype, Stream::kGather);
-  const Resharded before = resharded_[index];
-  resharded_[index].valid = before.group != nullptr;
-  Uses uses{.reads = {flat.shard}, .writes = {whole}};
-  if (before.group != nullptr) uses.writes.push_back(before.part);
-  context_.streams.wait(Stream::kGather, shards_written_, Edge::kShardWritten);
-  context_.streams.run(Stream::kGather, "gather", uses,
-                       [&group = context_.shard_group, whole, shard = flat.shard, small = before,
-                        custom = context_.settings.all_gather] {
-                         if (small.valid) {
-                           gather(*small.group, whole, small.part, custom);
-                           return;
-                         }
-                         gather(group, whole, shard, custom);
-                         if (small.group != nullptr)
-                           small.part.copy_(small.group->part(whole, small.group->rank()));
-                       });
+  if (flat.is_its_own_shard()) return flat.shard.memory();
+  const Resharded small = resharded_[index];
+  resharded_[index].valid = small.group != nullptr;
+  Streams& streams = context_.streams;
+  Transport& group = small.valid ? *small.group : context_.shard_group;
+  const Slab source = small.valid ? Slab(small.part, Tier::kDevice) : flat.shard;
+  const Stream filler = source.tier() == Tier::kDevice ? Stream::kGather : Stream::kFetch;
+  at::Tensor whole = context_.pool.acquire(flat.numel, flat.compute_dtype, filler);
+  const at::Tensor mine = group.part(whole, group.rank());
+  const auto fill = [offloader = context_.offloader, filler, mine, source] {
+    offloader->load(filler, mine, source);
+  };
+  Uses uses{.writes = {whole}};
+  if (small.group != nullptr) uses.writes.push_back(small.part);
+  streams.wait(filler, shards_written_, Edge::kShardWritten);
+  if (filler == Stream::kFetch) {
+    streams.run(filler, "fetch", {.reads = {source.use()}, .writes = {mine}}, fill);
+    streams.follow(Stream::kGather, filler, Edge::kFetched);
+  } else {
+    uses.reads.push_back(source.use());
+  }
+  streams.run(Stream::kGather, "gather", uses,
+              [&group, whole, small, fill, filler, custom = context_.settings.all_gather] {
+                if (filler == Stream::kGather) fill();
+                gather(group, whole, custom);
+                if (small.group != nullptr && !small.valid) {
+                  small.part.copy_(small.group->part(whole, small.group->rank()));
+                }
+              });
   if (communicates()) {
     ++context_.counters.gathers;
     context_.counters.gather_traffic_bytes += flat.bytes(flat.compute_dtype);

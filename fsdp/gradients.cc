@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "lockstep/fsdp/shard_io.h"
-#include "lockstep/kernels/kernels.h"
 
 namespace lockstep::internal {
 namespace {
@@ -47,19 +46,18 @@ std::vector<Gradient> Gradients::of(const std::vector<int>& parameters,
 
 at::Tensor Gradients::clip(const std::vector<int>& parameters, double max_norm) {
   const std::vector<Gradient> found = of(parameters, settle());
-  at::Tensor total = norm(found);
-  scale(found, total.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1),
-        total.isfinite());
-  return total;
+  at::Tensor length = norm(found);
+  scale(found, length.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1),
+        length.isfinite());
+  return length;
 }
 
 at::Tensor Gradients::unscale(const std::vector<int>& parameters, const at::Tensor& loss_scale) {
   const std::vector<Gradient> found = of(parameters, settle());
-  Uses uses;
-  for (const Gradient& gradient : found) uses.reads.push_back(gradient.sum);
-  at::Tensor overflows;
-  context_.streams.run(Stream::kCompute, "overflow", uses, [&] {
-    overflows = kernels::any_non_finite(uses.reads, context_.runtime.device()).to(at::kFloat);
+  const at::Tensor overflows = total("overflow", found, [](auto parts, c10::Device device) {
+    std::vector<at::Tensor> values;
+    for (const kernels::ScaledTensor& part : parts) values.push_back(part.values);
+    return kernels::any_non_finite(values, device).to(at::kDouble);
   });
   sum_over_shards("overflow", overflows);
   scale(found, loss_scale.reciprocal(), overflows.eq(0));
@@ -88,19 +86,34 @@ at::Tensor Gradients::norm(std::span<const Gradient> gradients) {
   // One pass for each run of gradients that share a factor, which is usually all of them.
   for (auto next = gradients.begin(); next != gradients.end();) {
     const at::Tensor factor = next->factor;
-    std::vector<kernels::ScaledTensor> run;
-    Uses uses;
-    for (; next != gradients.end() && next->factor.is_same(factor); ++next) {
-      run.push_back({next->sum, next->scale});
-      uses.reads.push_back(next->sum);
-    }
-    context_.streams.run(Stream::kCompute, "norm", uses, [&] {
-      const at::Tensor part = kernels::squared_norm(run, device);
-      squares.add_(factor.defined() ? part.mul(factor.square()) : part);
-    });
+    const auto first = next;
+    while (next != gradients.end() && next->factor.is_same(factor)) ++next;
+    const at::Tensor part = total("norm", {first, next}, kernels::squared_norm);
+    squares.add_(factor.defined() ? part.mul(factor.square()) : part);
   }
   sum_over_shards("norm", squares);
   return squares.sqrt();
+}
+
+at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradients,
+                            Measure measure) {
+  Offloader& offloader = *context_.offloader;
+  std::vector<Job> jobs;
+  Uses uses;
+  for (const Gradient& gradient : gradients) {
+    jobs.push_back({{gradient.sum, Access::kRead}});
+    uses.reads.push_back(gradient.sum.use());
+  }
+  const at::Tensor sum = at::zeros({}, at::dtype(at::kDouble).device(offloader.home()));
+  context_.streams.run(Stream::kCompute, label, uses, [&] {
+    offloader.sweep(jobs, [&](std::span<const Chunk> chunks) {
+      std::vector<kernels::ScaledTensor> parts;
+      for (const Chunk& chunk : chunks)
+        parts.push_back({chunk.tensors[0], gradients[chunk.job].scale});
+      sum.add_(measure(parts, offloader.home()));
+    });
+  });
+  return sum.to(context_.runtime.device());
 }
 
 // Replicas hold the same sums, so they need not be asked.

@@ -9,13 +9,14 @@
 #include "lockstep/fsdp/ledger.h"
 #include "lockstep/fsdp/model_context.h"
 #include "lockstep/fsdp/reducer.h"
+#include "lockstep/kernels/kernels.h"
 
 namespace lockstep::internal {
 
 // The elements of a parameter's gradient that this rank owns: sum * scale * factor.
 struct Gradient {
   int parameter;
-  at::Tensor sum;
+  Slab sum;
   double scale;
   at::Tensor factor;  // A double scalar, or undefined for 1.
 };
@@ -47,6 +48,10 @@ class Gradients {
 
  private:
   at::Tensor norm(std::span<const Gradient> gradients);
+  // Adds up what `measure` gives for the parts of the gradients' sums, as a double on the device.
+  using Measure =
+      absl::FunctionRef<at::Tensor(std::span<const kernels::ScaledTensor>, c10::Device)>;
+  at::Tensor total(const char* label, std::span<const Gradient> gradients, Measure measure);
   void sum_over_shards(const char* label, const at::Tensor& values);
   // The factor stays on the device. Where `valid` is false it becomes NaN, on which optimizers
   // skip.

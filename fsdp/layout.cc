@@ -16,7 +16,11 @@ std::int64_t round_up(std::int64_t value, std::int64_t step) {
 }
 
 std::int64_t alignment(const Flat& flat) {
-  return kAlignmentBytes / static_cast<std::int64_t>(c10::elementSize(flat.compute_dtype));
+  // In a file, no two parameters share a page, so that each can be read and written directly.
+  const std::int64_t bytes = flat.tier == Tier::kFile ? kIoAlignment : kAlignmentBytes;
+  const std::size_t narrowest =
+      std::min(c10::elementSize(flat.compute_dtype), c10::elementSize(flat.master_dtype));
+  return bytes / static_cast<std::int64_t>(narrowest);
 }
 
 // Keeps a memory format such as channels-last.
@@ -52,7 +56,8 @@ Layout::Layout(const UnitPlan& plan, const Settings& settings, int shard_rank)
   for (const auto& [path, members] : plan.units) {
     const MixedPrecisionPolicy& policy = settings.units[units.size()].precision;
     units.push_back({path, path.empty() ? "the root unit" : absl::StrCat("unit '", path, "'")});
-    for (const NamedTensor& parameter : members) add_to_unit(parameter, policy);
+    for (const NamedTensor& parameter : members)
+      add_to_unit(parameter, policy, settings.tiers.shards);
   }
   const std::int64_t shard_count = std::ssize(settings.shard_ranks);
   for (Flat& flat : flats) {
@@ -86,9 +91,11 @@ int Layout::unit_at(const std::string& path) const {
   return static_cast<int>(found - units.begin());
 }
 
-void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy) {
+void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy,
+                         Tier tier) {
   Unit& unit = units.back();
-  const Flat wanted = flat_for(parameter.tensor, unit_count() - 1, policy);
+  Flat wanted = flat_for(parameter.tensor, unit_count() - 1, policy);
+  wanted.tier = tier;
   auto place = std::ranges::find_if(unit.flats, [&](int i) { return can_share(flats[i], wanted); });
   if (place == unit.flats.end()) {
     place = unit.flats.insert(place, flat_count());

@@ -32,6 +32,10 @@ struct Range {
     const Range overlap = within(held);
     return tensor.narrow(0, overlap.begin - held.begin, overlap.size());
   }
+  Slab view(const Slab& slab, const Range& held) const {
+    const Range overlap = within(held);
+    return slab.narrow(overlap.begin - held.begin, overlap.size());
+  }
 };
 
 struct Parameter {
@@ -57,14 +61,17 @@ struct Flat {
   at::ScalarType master_dtype{};   // Of the shard and its gradient.
   at::ScalarType reduce_dtype{};   // Of gradients on their way.
   bool trainable = false;          // When it was sharded; requires_grad may change later.
+  Tier tier{};                     // Of the shard and its gradient.
   std::int64_t numel = 0;          // With padding.
   std::vector<int> parameters{};
   Range owned{};
-  at::Tensor shard{};
+  Slab shard{};
   c10::intrusive_ptr<PagedStorage> storage{};
 
-  // On one rank and without a cast, operators can read the shard itself.
-  bool is_its_own_shard() const { return owned.size() == numel && compute_dtype == master_dtype; }
+  // On one rank and without a cast or offloading, operators can read the shard itself.
+  bool is_its_own_shard() const {
+    return tier == Tier::kDevice && owned.size() == numel && compute_dtype == master_dtype;
+  }
   std::int64_t bytes(at::ScalarType dtype) const {
     return numel * static_cast<std::int64_t>(c10::elementSize(dtype));
   }
@@ -89,9 +96,10 @@ struct Layout {
   // Throws if there is no unit at `path`.
   int unit_at(const std::string& path) const;
   // The elements of a parameter that this rank owns, as a view of its flat's shard or the like.
-  at::Tensor owned_part(int parameter, const at::Tensor& shard) const {
+  Slab owned_part(int parameter, const Slab& shard) const {
     return parameters[parameter].range.view(shard, flat_of(parameter).owned);
   }
+  Slab shard_of(int parameter) const { return owned_part(parameter, flat_of(parameter).shard); }
   const Flat& flat_of(int parameter) const { return flats[parameters[parameter].flat]; }
   int parameter_count() const { return static_cast<int>(parameters.size()); }
   int flat_count() const { return static_cast<int>(flats.size()); }
@@ -102,7 +110,7 @@ struct Layout {
   std::vector<Unit> units;
 
  private:
-  void add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy);
+  void add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy, Tier tier);
 
   absl::flat_hash_map<const c10::TensorImpl*, int> indices_;
 };

@@ -19,7 +19,8 @@ struct ModelContext {
         shard_group(runtime.group(settings.shard_ranks)),
         replica_group(runtime.group(settings.replica_ranks)),
         layout(plan, settings, shard_group.rank()),
-        pool(streams, runtime.device()) {}
+        pool(streams, runtime.device()),
+        offloader(std::make_shared<Offloader>(settings.tiers, streams, runtime.device())) {}
 
   // A request about `subject`, which belongs to `unit`.
   Request request(Action action, int subject, int unit, Direction direction) const {
@@ -38,6 +39,7 @@ struct ModelContext {
   Transport& replica_group;
   Layout layout;
   BufferPool pool;
+  std::shared_ptr<Offloader> offloader;  // Streams' tasks hold it too.
   ParticipantId id = 0;
   ShardStats counters;
 };

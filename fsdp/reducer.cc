@@ -6,7 +6,6 @@
 
 #include "lockstep/fsdp/group_view.h"
 #include "lockstep/kernels/kernels.h"
-#include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
 namespace {
@@ -18,9 +17,8 @@ struct Reduction {
   CustomCollective reduce_scatter;
   CustomCollective hook;
   double headroom;
-  bool adds;
 
-  void run(const at::Tensor& whole, const at::Tensor& sum) const {
+  void run(const at::Tensor& whole) const {
     if (headroom != 1) kernels::cast(whole, whole, 1 / headroom);
     const GroupView group(shards, Stream::kReduce);
     if (reduce_scatter) {
@@ -31,7 +29,6 @@ struct Reduction {
     const at::Tensor mine = shards.part(whole, shards.rank());
     if (hook) hook(mine, group);
     if (replicas != nullptr) replicas->all_reduce(Stream::kReduce, mine, ReduceOp::kSum);
-    (adds ? kernels::accumulate : kernels::cast)(sum, mine, headroom);
   }
 };
 
@@ -104,12 +101,24 @@ void Reducer::sum_replicas(int flat) {
   FlatState& state = flats_[flat];
   if (state.covers != Covers::kThisReplica) return;
   state.covers = Covers::kEveryRank;
-  context_.streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
-  context_.streams.run(Stream::kReduce, "sum replicas", {.writes = {state.sum}},
-                       [&replicas = context_.replica_group, sum = state.sum] {
-                         replicas.all_reduce(Stream::kReduce, sum, ReduceOp::kSum);
-                       });
-  reduced_ = context_.streams.record(Stream::kReduce);
+  const auto all_reduce = [&replicas = context_.replica_group](const at::Tensor& values) {
+    return [&replicas, values] { replicas.all_reduce(Stream::kReduce, values, ReduceOp::kSum); };
+  };
+  Streams& streams = context_.streams;
+  if (state.sum.tier() == Tier::kDevice) {
+    streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+    streams.run(Stream::kReduce, "sum replicas", {.writes = {state.sum.use()}},
+                all_reduce(state.sum.memory()));
+    reduced_ = streams.record(Stream::kReduce);
+    return;
+  }
+  // The transport takes only the device's memory.
+  await();
+  const at::Tensor values =
+      context_.pool.acquire(state.sum.numel(), state.sum.dtype(), Stream::kCompute);
+  streams.run(Stream::kCompute, "load sum", {.reads = {state.sum.use()}, .writes = {values}},
+              [&] { context_.offloader->load(Stream::kCompute, values, state.sum); });
+  run_into_sum("sum replicas", values, all_reduce(values), values, state.sum, 1, /*adds=*/false);
 }
 
 void Reducer::await() {
@@ -117,7 +126,7 @@ void Reducer::await() {
   retire_in_flight();
 }
 
-at::Tensor Reducer::sum_of(int parameter) const {
+Slab Reducer::sum_of(int parameter) const {
   const FlatState& state = flats_[context_.layout.parameters[parameter].flat];
   TORCH_INTERNAL_ASSERT(state.covers != Covers::kNothing);
   return context_.layout.owned_part(parameter, state.sum);
@@ -158,7 +167,10 @@ void Reducer::clear(std::span<const int> parameters) {
   for (const int parameter : parameters) {
     if (flats_[layout.parameters[parameter].flat].covers == Covers::kNothing) continue;
     await();
-    zero(sum_of(parameter));
+    const Slab sum = sum_of(parameter);
+    context_.streams.run(Stream::kCompute, "zero", {.writes = {sum.use()}}, [&] {
+      context_.offloader->sweep(sum, Access::kWrite, [](const at::Tensor& part) { part.zero_(); });
+    });
   }
 }
 
@@ -172,9 +184,9 @@ std::int64_t Reducer::unreduced_bytes() const {
 }
 
 std::int64_t Reducer::sum_bytes() const {
-  std::size_t bytes = 0;
-  for (const FlatState& state : flats_) bytes += state.sum.defined() ? state.sum.nbytes() : 0;
-  return static_cast<std::int64_t>(bytes);
+  std::int64_t bytes = 0;
+  for (const FlatState& state : flats_) bytes += state.sum.bytes();
+  return bytes;
 }
 
 at::Tensor Reducer::acquire_staging(int flat) {
@@ -200,7 +212,7 @@ void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
   FlatState& state = flats_[index];
   apply_factors(flat);
   if (!state.sum.defined()) {
-    state.sum = allocate(flat.owned.size(), flat.master_dtype, context_.runtime.device());
+    state.sum = context_.offloader->allocate(flat.tier, flat.owned.size(), flat.master_dtype);
   }
   const Covers before = state.covers;
   // Once a sum covers only this replica, it is completed as a whole.
@@ -213,31 +225,58 @@ void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
                             .replicas = sums_replicas ? &context_.replica_group : nullptr,
                             .reduce_scatter = context_.settings.reduce_scatter,
                             .hook = context_.settings.reduce_hook,
-                            .headroom = headroom(flat, context_.runtime.size()),
-                            .adds = before != Covers::kNothing && !forgets};
-  context_.streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
-  context_.streams.run(Stream::kReduce, "reduce", {.writes = {whole, state.sum}},
-                       [reduction, whole, sum = state.sum] { reduction.run(whole, sum); });
-  retire_in_flight();
-  in_flight_ = whole;
-  reduced_ = context_.streams.record(Stream::kReduce);
+                            .headroom = headroom(flat, context_.runtime.size())};
+  run_into_sum(
+      "reduce", whole, [reduction, whole] { reduction.run(whole); },
+      context_.shard_group.part(whole, context_.shard_group.rank()), state.sum, reduction.headroom,
+      /*adds=*/before != Covers::kNothing && !forgets);
   ++context_.counters.reduces;
   context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
   if (reach == Reach::kEveryRank) sum_replicas(index);
 }
 
+void Reducer::run_into_sum(const char* label, const at::Tensor& buffer, Streams::Task reduce,
+                           const at::Tensor& result, const Slab& sum, double scale, bool adds) {
+  Streams& streams = context_.streams;
+  const Stream last = last_stream();
+  const auto store = [=, offloader = context_.offloader] {
+    offloader->store(last, sum, result, scale, adds);
+  };
+  streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+  if (last == Stream::kReduce) {
+    streams.run(last, label, {.writes = {buffer, sum.use()}}, [reduce = std::move(reduce), store] {
+      reduce();
+      store();
+    });
+  } else {
+    streams.run(Stream::kReduce, label, {.writes = {buffer}}, std::move(reduce));
+    streams.follow(last, Stream::kReduce, Edge::kStoreReady);
+    streams.run(last, "store", {.reads = {result}, .writes = {sum.use()}}, store);
+  }
+  retire_in_flight();
+  in_flight_ = buffer;
+  reduced_ = streams.record(last);
+}
+
+Stream Reducer::last_stream() const {
+  return context_.settings.tiers.shards == Tier::kDevice ? Stream::kReduce : Stream::kStore;
+}
+
 void Reducer::apply_factors(const Flat& flat) {
+  Offloader& offloader = *context_.offloader;
   for (const int parameter : flat.parameters) {
     if (!factors_[parameter].defined()) continue;
-    const at::Tensor sum = sum_of(parameter);
-    context_.streams.run(Stream::kCompute, "scale", {.writes = {sum}},
-                         [&] { sum.mul_(std::exchange(factors_[parameter], {})); });
+    const Slab sum = sum_of(parameter);
+    context_.streams.run(Stream::kCompute, "scale", {.writes = {sum.use()}}, [&] {
+      const at::Tensor factor = std::exchange(factors_[parameter], {}).to(offloader.home());
+      offloader.sweep(sum, Access::kUpdate, [&](const at::Tensor& part) { part.mul_(factor); });
+    });
   }
 }
 
 void Reducer::retire_in_flight() {
   if (!in_flight_.defined()) return;
-  context_.pool.release(std::exchange(in_flight_, {}), Stream::kReduce, reduced_);
+  context_.pool.release(std::exchange(in_flight_, {}), last_stream(), reduced_);
 }
 
 void Reducer::zero(const at::Tensor& tensor) {

@@ -34,8 +34,8 @@ class Reducer {
   void await();
 
   // The elements of a parameter's sum that this rank owns. Its flat must have been reduced.
-  at::Tensor sum_of(int parameter) const;
-  const at::Tensor& flat_sum(int flat) const { return flats_[flat].sum; }
+  Slab sum_of(int parameter) const;
+  const Slab& flat_sum(int flat) const { return flats_[flat].sum; }
   // Multiplies a parameter's sum by a scalar tensor. This is put off, so that an optimizer can fold
   // it into its own pass: the true sum is sum_of() times factor_of(), if that is defined.
   void scale(std::span<const int> parameters, const at::Tensor& factor);
@@ -60,13 +60,17 @@ class Reducer {
   struct FlatState {
     std::vector<Held> held;
     at::Tensor staged;
-    at::Tensor sum;
+    Slab sum;
     Covers covers = Covers::kNothing;
   };
 
   at::Tensor acquire_staging(int flat);
   void zero_unstaged(const Flat& flat, const at::Tensor& whole);
   void launch(int index, const at::Tensor& whole, Reach reach);
+  // Runs `reduce` on the reduce stream, and then puts `result` into the sum, or adds it.
+  void run_into_sum(const char* label, const at::Tensor& buffer, Streams::Task reduce,
+                    const at::Tensor& result, const Slab& sum, double scale, bool adds);
+  Stream last_stream() const;
   void apply_factors(const Flat& flat);
   void retire_in_flight();
   void zero(const at::Tensor& tensor);
@@ -77,7 +81,7 @@ class Reducer {
   std::vector<at::Tensor> factors_;  // By parameter.
   // The latest reduce keeps its buffer out of the pool, or the next unit would wait to reuse it.
   at::Tensor in_flight_;
-  Event reduced_;
+  Event reduced_;  // On last_stream().
 };
 
 }  // namespace lockstep::internal

@@ -103,6 +103,7 @@ std::string name_of(std::optional<at::ScalarType> dtype) {
 
 Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World& world)
     : strategy(chosen.strategy()),
+      tiers(chosen.offload()),
       gather_budget_bytes(chosen.gather_budget_bytes()),
       all_gather(chosen.custom_all_gather()),
       reduce_scatter(chosen.custom_reduce_scatter()),
@@ -149,7 +150,7 @@ std::vector<std::string> Settings::describe(const UnitPlan& plan) const {
 
 std::string Settings::describe_strategy() const {
   return absl::StrCat(name_of(strategy), " (shards: ", shard_ranks.size(),
-                      ", replicas: ", replica_ranks.size(), ")");
+                      ", replicas: ", replica_ranks.size(), tiers.describe(), ")");
 }
 
 }  // namespace lockstep::internal

@@ -5,6 +5,7 @@
 
 #include "lockstep/fsdp/shard_options.h"
 #include "lockstep/fsdp/unit_plan.h"
+#include "lockstep/offload/offloader.h"
 
 namespace lockstep::internal {
 
@@ -27,6 +28,7 @@ struct Settings {
   std::string describe_strategy() const;
 
   Strategy strategy;
+  Tiers tiers;
   std::vector<int> shard_ranks;    // They hold one copy of the model between them.
   std::vector<int> replica_ranks;  // They hold the same shard.
   bool replicas_are_adjacent = false;

@@ -10,6 +10,15 @@ namespace lockstep::internal {
 
 void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& engine) {
   const c10::Device device = context.runtime.device();
+  Offloader& offloader = *context.offloader;
+  std::vector<std::int64_t> sizes;
+  for (const Flat& flat : context.layout.flats) {
+    const auto bytes =
+        static_cast<std::int64_t>(flat.owned.size() * c10::elementSize(flat.master_dtype));
+    sizes.insert(sizes.end(), flat.trainable ? 2 : 1, bytes);
+  }
+  offloader.reserve(offloader.tiers().shards, sizes,
+                    "its shards and gradients (AdamW's state will take about as much again)");
   for (int index = 0; index < context.layout.flat_count(); ++index) {
     Flat& flat = context.layout.flats[index];
     const bool is_source = context.runtime.rank() == 0;
@@ -28,18 +37,23 @@ void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& en
           flat.compute_dtype, parameter.tensor.sizes(), parameter.strides, parameter.range.begin));
     }
     broadcast(context.runtime, whole, 0);
-    flat.shard = allocate(flat.owned.size(), flat.master_dtype, device);
-    context.streams.run(Stream::kCompute, "fill shard", {.reads = {whole}, .writes = {flat.shard}},
-                        [&] { flat.shard.copy_(flat.owned.view(whole, {0, flat.numel})); });
+    flat.shard = offloader.allocate(flat.tier, flat.owned.size(), flat.master_dtype);
+    context.streams.run(
+        Stream::kCompute, "fill shard", {.reads = {whole}, .writes = {flat.shard.use()}}, [&] {
+          offloader.store(Stream::kCompute, flat.shard, flat.owned.view(whole, {0, flat.numel}));
+        });
   }
 }
 
-at::Tensor assemble(ModelContext& context, const Flat& flat, const at::Tensor& shard,
+at::Tensor assemble(ModelContext& context, const Flat& flat, const Slab& shard,
                     const Range& range) {
   at::Tensor values =
       at::empty({range.size()}, at::dtype(shard.dtype()).device(context.runtime.device()));
-  context.streams.run(Stream::kCompute, "assemble", {.reads = {shard}, .writes = {values}},
-                      [&] { flat.owned.view(values, range).copy_(range.view(shard, flat.owned)); });
+  context.streams.run(Stream::kCompute, "assemble", {.reads = {shard.use()}, .writes = {values}},
+                      [&] {
+                        context.offloader->load(Stream::kCompute, flat.owned.view(values, range),
+                                                range.view(shard, flat.owned));
+                      });
   const std::int64_t share = flat.owned.size();
   context.runtime.communicate(
       "assemble", values, [&group = context.shard_group, values, range, share](Stream stream) {

@@ -16,8 +16,7 @@ namespace lockstep::internal {
 void take_over_parameters(ModelContext& context, const std::weak_ptr<Engine>& engine);
 
 // Returns `range` of a flat, whole, given each rank's `shard` of it.
-at::Tensor assemble(ModelContext& context, const Flat& flat, const at::Tensor& shard,
-                    const Range& range);
+at::Tensor assemble(ModelContext& context, const Flat& flat, const Slab& shard, const Range& range);
 
 // Overwrites a contiguous tensor on the world's device with that of rank `root`.
 void broadcast(Runtime& runtime, const at::Tensor& tensor, int root);

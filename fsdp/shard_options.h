@@ -13,6 +13,7 @@
 
 #include "lockstep/collectives/mesh.h"
 #include "lockstep/fsdp/custom_collectives.h"
+#include "lockstep/offload/offload_policy.h"
 
 namespace torch::nn {
 class Module;
@@ -112,6 +113,8 @@ class ShardOptions {
   /// over the whole world.
   TORCH_ARG(std::optional<Mesh>, mesh) = std::nullopt;
   TORCH_ARG(MixedPrecisionPolicy, mixed_precision) = {};
+  /// A CPUOffloadPolicy or an NVMeOffloadPolicy. By default, everything stays on the device.
+  TORCH_ARG(OffloadPolicy, offload) = {};
 
   /// With false, units stay gathered from forward to backward. By default, only the root does, and
   /// only `unit_options` changes that. True needs Strategy::kZero3.

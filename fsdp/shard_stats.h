@@ -18,6 +18,10 @@ struct ShardStats {
   std::int64_t unreduced_bytes = 0;
   /// Everything allocated for whole parameters and gradients, in use or waiting to be reused.
   std::int64_t buffer_bytes = 0;
+  /// Under an NVMeOffloadPolicy: what is in the file, optimizer state included, and the host memory
+  /// through which it passes.
+  std::int64_t swap_bytes = 0;
+  std::int64_t staging_bytes = 0;
 
   /// Collectives so far, those served for other ranks included, and their unsharded sizes.
   std::int64_t gathers = 0;

@@ -28,7 +28,7 @@ std::string row_of(const Layout& layout, const Flat& flat) {
                          c10::toString(flat.compute_dtype),
                          flat.trainable ? c10::toString(flat.reduce_dtype) : "frozen",
                          c10::toString(flat.master_dtype), flat.bytes(flat.compute_dtype),
-                         flat.shard.nbytes());
+                         flat.shard.bytes());
 }
 
 std::vector<Run> runs_of(const Layout& layout) {
@@ -68,11 +68,11 @@ std::string summarize(const ModelContext& context) {
   }
   std::int64_t elements = 0;
   std::int64_t whole = 0;
-  std::size_t owned = 0;
+  std::int64_t owned = 0;
   for (const Flat& flat : layout.flats) {
     elements += elements_of(layout, flat);
     whole += flat.bytes(flat.compute_dtype);
-    owned += flat.shard.nbytes();
+    owned += flat.shard.bytes();
   }
   absl::StrAppendFormat(&text, "%-*s  %12d  %28s  %14d  %14d\n", width, "total", elements, "",
                         whole, owned);

@@ -4,7 +4,10 @@
 #include <ATen/ops/from_blob.h>
 #include <sys/mman.h>
 
+#include <memory>
+
 #include "lockstep/collectives/error.h"
+#include "lockstep/offload/cuda/cuda_io.h"
 
 namespace lockstep::internal {
 
@@ -13,9 +16,26 @@ at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device
   if (!device.is_cpu() || bytes < 16 * kPageBytes) {
     return at::empty({numel}, at::dtype(dtype).device(device));
   }
-  return at::from_blob(
-      map_pages(bytes), {numel}, [bytes](void* data) { unmap_pages(data, bytes); },
-      at::dtype(dtype));
+  return allocate_pinned(numel, dtype, /*pin=*/false);
+}
+
+at::Tensor allocate_pinned(std::int64_t numel, at::ScalarType dtype, bool pin) {
+  const std::size_t bytes = numel * c10::elementSize(dtype);
+  if (bytes == 0) return at::empty({0}, dtype);
+  std::shared_ptr<void> pages(map_pages(bytes), [bytes](void* data) { unmap_pages(data, bytes); });
+  const bool pinned = pin && pin_pages(pages.get(), bytes);
+  const auto release = [pages, pinned](void* data) {
+    if (pinned) unpin_pages(data);
+  };
+  return at::from_blob(pages.get(), {numel}, release, at::dtype(dtype));
+}
+
+std::span<char> memory_of(const at::Tensor& tensor) {
+  return {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()};
+}
+
+at::Tensor as_bytes(const at::Tensor& tensor) {
+  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
 void* map_pages(std::size_t bytes) {

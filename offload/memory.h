@@ -4,11 +4,20 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace lockstep::internal {
 
 // An uninitialised one-dimensional tensor that is not worth caching once it is freed.
 at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device);
+
+// The same on the host, aligned to a page. With `pin` and a GPU, copies to and from it are
+// asynchronous. Unlike libtorch's pinned memory, it is not rounded up to a power of two.
+at::Tensor allocate_pinned(std::int64_t numel, at::ScalarType dtype, bool pin);
+
+// The memory of a contiguous tensor.
+std::span<char> memory_of(const at::Tensor& tensor);
+at::Tensor as_bytes(const at::Tensor& tensor);
 
 inline constexpr std::size_t kPageBytes = 4096;
 

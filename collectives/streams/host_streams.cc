@@ -89,7 +89,7 @@ class HostStreams final : public Streams {
   }
 
   void drain() override {
-    for (const Stream stream : {Stream::kGather, Stream::kReduce, Stream::kCopy}) {
+    for (const Stream stream : {Stream::kGather, Stream::kReduce, Stream::kFetch, Stream::kStore}) {
       block_until({stream, worker_of(stream).submitted});
     }
   }

@@ -17,9 +17,10 @@ enum class Stream : std::uint8_t {
   kCompute,  // The user's operators and the optimizer.
   kGather,   // Parameters come in while the unit before them computes.
   kReduce,   // Gradients go out without holding up the next gather. Meetings' data goes here too.
-  kCopy,     // Copies between host and device overlap with both.
+  kFetch,    // Offloaded values come to the device while earlier ones are gathered.
+  kStore,    // They go back, after a reduce or a step, without holding up the next fetch.
 };
-inline constexpr std::size_t kStreamCount = 4;
+inline constexpr std::size_t kStreamCount = 5;
 
 // Why one stream waits for another. Tests remove each kind, to show that the checker notices.
 enum class Edge : std::uint8_t {
@@ -31,6 +32,8 @@ enum class Edge : std::uint8_t {
   kBufferReused,   // A pooled buffer gets a new user.
   kBufferFreed,    // A pooled buffer goes back to the allocator.
   kOperandReady,   // A meeting's collective reads what was computed.
+  kFetched,        // A gather or a step reads what came from the host or a file.
+  kStoreReady,     // What a reduce or a step wrote goes back there.
   kResultReady,    // Computation goes on with a meeting's result.
 };
 inline constexpr std::size_t kEdgeCount = static_cast<std::size_t>(Edge::kResultReady) + 1;

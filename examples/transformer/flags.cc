@@ -31,6 +31,15 @@ ABSL_FLAG(int, replicas, 1, "Copies of the model, each sharded over its own part
 ABSL_FLAG(std::string, precision, "auto",
           "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
 ABSL_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
+ABSL_FLAG(std::string, offload, "none",
+          "Where shards, gradients and optimizer state live: none, cpu or nvme");
+ABSL_FLAG(std::string, offload_dir, "", "A folder on a fast local disk, for --offload=nvme");
+ABSL_FLAG(bool, offload_optimizer_only, false,
+          "Offload optimizer state alone; with nvme, the rest stays in host memory");
+ABSL_FLAG(int, offload_budget_mib, 256, "Each rank's host memory for moving data, with nvme");
+ABSL_FLAG(int, io_block_kib, 1024, "With nvme; `lockstep io-bench` finds the best of these three");
+ABSL_FLAG(int, io_queue_depth, 32, "Blocks in flight per thread");
+ABSL_FLAG(int, io_parallelism, 1, "Threads that submit blocks");
 
 ABSL_FLAG(std::vector<std::string>, data, {},
           "Text files, token files (.bin) and folders, separated by commas, or mock for endless "
@@ -131,6 +140,27 @@ std::vector<std::string> paths(const absl::Flag<std::vector<std::string>>& flag)
   return value;
 }
 
+lockstep::OffloadPolicy offload_policy() {
+  enum class Offload : std::uint8_t { kNone, kCpu, kNvme };
+  const auto kind = one_of<Offload>(
+      FLAGS_offload, {{"none", Offload::kNone}, {"cpu", Offload::kCpu}, {"nvme", Offload::kNvme}});
+  const bool optimizer_only = absl::GetFlag(FLAGS_offload_optimizer_only);
+  if (kind == Offload::kNone) {
+    if (optimizer_only) fail("--offload_optimizer_only needs --offload=cpu or --offload=nvme");
+    return {};
+  }
+  if (kind == Offload::kCpu) return lockstep::CPUOffloadPolicy().optimizer_only(optimizer_only);
+  const std::string folder = absl::GetFlag(FLAGS_offload_dir);
+  if (folder.empty()) fail("--offload=nvme needs --offload_dir, a folder on a fast local disk");
+  return lockstep::NVMeOffloadPolicy(folder)
+      .optimizer_only(optimizer_only)
+      .host_budget_bytes(std::int64_t{at_least(FLAGS_offload_budget_mib, 1)} << 20)
+      .io(lockstep::AioOptions()
+              .block_size(std::int64_t{at_least(FLAGS_io_block_kib, 4)} << 10)
+              .queue_depth(at_least(FLAGS_io_queue_depth, 1))
+              .parallelism(at_least(FLAGS_io_parallelism, 1)));
+}
+
 ModelOptions model_options() {
   using lockstep::Strategy;
   return {
@@ -145,6 +175,7 @@ ModelOptions model_options() {
                                                        {"fp16", Precision::kFp16}}),
       .recompute = absl::GetFlag(FLAGS_recompute),
       .lora_rank = at_least(FLAGS_lora_rank, 0),
+      .offload = offload_policy(),
   };
 }
 

@@ -21,7 +21,7 @@ constexpr double kTemperature = 0.8;
 lockstep::ShardOptions shard_options(const ModelOptions& options, c10::ScalarType dtype,
                                      const lockstep::World& world) {
   lockstep::ShardOptions sharding;
-  sharding.strategy(options.strategy);
+  sharding.strategy(options.strategy).offload(options.offload);
   if (options.replicas > 1) {
     sharding.mesh(lockstep::Mesh(world, {{"replicate", options.replicas}, {"shard", -1}}));
   }

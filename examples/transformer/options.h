@@ -22,6 +22,7 @@ struct ModelOptions {
   Precision precision{};
   bool recompute{};
   std::int64_t lora_rank{};
+  lockstep::OffloadPolicy offload{};
 };
 
 struct OptimizerOptions {

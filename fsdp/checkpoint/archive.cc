@@ -15,7 +15,7 @@
 #include "lockstep/collectives/control/wire.h"
 #include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/shard_io.h"
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 
 namespace lockstep::internal {
 namespace {

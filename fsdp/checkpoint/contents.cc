@@ -18,17 +18,9 @@ at::Tensor tensor_of_bytes(std::string_view bytes) {
   return tensor;
 }
 
-std::span<char> memory_of(const at::Tensor& tensor) {
-  return {static_cast<char*>(tensor.data_ptr()), tensor.nbytes()};
-}
-
 std::string bytes_of(const at::Tensor& tensor) {
   const std::span<char> memory = memory_of(tensor);
   return {memory.begin(), memory.end()};
-}
-
-at::Tensor as_bytes(const at::Tensor& tensor) {
-  return tensor.as_strided({tensor.numel()}, {1}).view(at::kByte);
 }
 
 }  // namespace lockstep::internal

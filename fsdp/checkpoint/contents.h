@@ -10,6 +10,7 @@
 
 #include "lockstep/fsdp/checkpoint/format/safetensors.h"
 #include "lockstep/fsdp/engine.h"
+#include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
 
@@ -19,10 +20,10 @@ struct ShardedEntry {
   bool is_weight;  // It goes where transformers looks, not with the training state.
   Engine* engine;
   int parameter;
-  at::Tensor owned;  // This rank's elements.
+  Slab owned;  // This rank's elements.
 
   const Parameter& place() const { return engine->layout().parameters[parameter]; }
-  TensorInfo info() const { return {name, owned.scalar_type(), place().tensor.sizes().vec()}; }
+  TensorInfo info() const { return {name, owned.dtype(), place().tensor.sizes().vec()}; }
 };
 
 struct WholeEntry {
@@ -44,10 +45,6 @@ struct Contents {
 std::string rank_name(std::int64_t rank, std::string_view name);
 
 at::Tensor tensor_of_bytes(std::string_view bytes);
-// The memory of a contiguous host tensor.
-std::span<char> memory_of(const at::Tensor& tensor);
 std::string bytes_of(const at::Tensor& tensor);
-// A contiguous tensor's memory, as a tensor of bytes.
-at::Tensor as_bytes(const at::Tensor& tensor);
 
 }  // namespace lockstep::internal

@@ -77,7 +77,7 @@ void ModelLoad::apply() const {
       if (const std::optional<int> index = layout.find(target)) {
         const Flat& flat = layout.flat_of(*index);
         store_.read_owned(*source, transposed, layout.parameters[*index], flat.owned,
-                          layout.owned_part(*index, flat.shard));
+                          layout.shard_of(*index), *engine_.context().offloader);
       } else {
         target.copy_(store_.read_whole(*source, transposed));
       }
@@ -94,7 +94,8 @@ at::Tensor ModelLoad::values_of(const Pair& pair) const {
   const Flat& flat = layout.flat_of(*index);
   const Parameter& parameter = layout.parameters[*index];
   at::Tensor values = at::empty({parameter.range.within(flat.owned).size()}, flat.master_dtype);
-  store_.read_owned(*pair.source, pair.transposed, parameter, flat.owned, values);
+  store_.read_owned(*pair.source, pair.transposed, parameter, flat.owned, {values, Tier::kHost},
+                    *engine_.context().offloader);
   return values;
 }
 

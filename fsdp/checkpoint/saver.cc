@@ -63,6 +63,14 @@ std::vector<Piece> pieces_of(const std::vector<const ShardedEntry*>& hand) {
   return pieces;
 }
 
+at::Tensor on_device(Engine& engine, const Slab& slab) {
+  if (slab.tier() == Tier::kDevice) return slab.memory();
+  at::Tensor values =
+      at::empty({slab.numel()}, at::dtype(slab.dtype()).device(engine.runtime().device()));
+  if (slab.numel() > 0) engine.context().offloader->load(Stream::kCompute, values, slab);
+  return values;
+}
+
 // Collective. Gives each rank the piece that `wanted` names for it, if any, on the host. It comes
 // from the ranks with which the writer shares a copy of the model.
 at::Tensor send_to_writers(Runtime& runtime, const std::vector<const Piece*>& wanted) {
@@ -76,8 +84,8 @@ at::Tensor send_to_writers(Runtime& runtime, const std::vector<const Piece*>& wa
     const std::vector<int>& group = entry->engine->context().settings.shard_ranks;
     if (!std::ranges::binary_search(group, writer)) continue;
     const Range& owned = entry->engine->layout().flat_of(entry->parameter).owned;
-    outgoing[writer] =
-        as_bytes(range.view(entry->owned, entry->place().range.within(owned)).to(runtime.device()));
+    outgoing[writer] = as_bytes(
+        on_device(*entry->engine, range.view(entry->owned, entry->place().range.within(owned))));
     if (writer != runtime.rank()) continue;
     received = at::empty({range.size()}, nothing.options().dtype(entry->owned.dtype()));
     for (std::int64_t i = 0; i < std::ssize(group); ++i) {

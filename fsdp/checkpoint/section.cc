@@ -13,7 +13,6 @@
 #include "lockstep/fsdp/checkpoint/model_load.h"
 #include "lockstep/fsdp/optim/hyperparameters.h"
 #include "lockstep/fsdp/optim/sharded_optimizer.h"
-#include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
 namespace {
@@ -25,8 +24,8 @@ void collect_model(const std::string& name, Engine& engine, bool is_first, Conte
   const std::string prefix = is_first ? "" : absl::StrCat("model/", name, "/");
   const Layout& layout = engine.layout();
   for (int i = 0; i < layout.parameter_count(); ++i) {
-    contents.sharded.push_back({prefix + layout.parameters[i].name, is_first, &engine, i,
-                                layout.owned_part(i, layout.flat_of(i).shard)});
+    contents.sharded.push_back(
+        {prefix + layout.parameters[i].name, is_first, &engine, i, layout.shard_of(i)});
   }
   for (const NamedTensor& local : local_tensors(engine)) {
     contents.local.push_back({prefix + local.name, local.tensor, is_first});
@@ -170,12 +169,13 @@ void restore_state(ShardedOptimizer& optimizer, const StoredState& stored,
   const Layout& layout = optimizer.engine().layout();
   const Flat& flat = layout.flat_of(stored.parameter);
   const Parameter& parameter = layout.parameters[stored.parameter];
+  Offloader& offloader = *optimizer.engine().context().offloader;
   optimizer.set_state(stored.parameter, {});  // Its memory is free before more is taken.
   UpdateRule::State state{stored.step};
   for (const auto& [name, tensor] : stored.moments) {
-    const at::Tensor owned =
-        allocate(parameter.range.within(flat.owned).size(), flat.master_dtype, flat.shard.device());
-    store.read_owned(*tensor, /*transposed=*/false, parameter, flat.owned, owned);
+    const Slab owned = offloader.allocate(
+        offloader.tiers().state, parameter.range.within(flat.owned).size(), flat.master_dtype);
+    store.read_owned(*tensor, /*transposed=*/false, parameter, flat.owned, owned, offloader);
     state.moments[name] = owned;
   }
   optimizer.set_state(stored.parameter, std::move(state));

@@ -7,7 +7,7 @@
 
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 
 namespace lockstep::internal {
 namespace {
@@ -52,20 +52,22 @@ at::Tensor TensorStore::read_whole(const StoredTensor& tensor, bool transposed) 
 }
 
 void TensorStore::read_owned(const StoredTensor& tensor, bool transposed,
-                             const Parameter& parameter, const Range& held,
-                             const at::Tensor& owned) const {
+                             const Parameter& parameter, const Range& held, const Slab& owned,
+                             Offloader& offloader) const {
   const Range wanted = parameter.range.within(held);
   if (reads_alone() && wanted.size() == 0) return;
   if (!reads_alone() || transposed || !parameter.tensor.is_contiguous()) {
     const at::Tensor elements = at::empty({tensor.numel()}, tensor.dtype);
     parameter.shaped(elements).copy_(read_whole(tensor, transposed));
-    owned.copy_(wanted.view(elements, parameter.range));
+    offloader.store(Stream::kCompute, owned,
+                    wanted.view(elements, parameter.range).to(owned.dtype()));
     return;
   }
   const std::int64_t first = wanted.begin - parameter.range.begin;
   for (std::int64_t done = 0; done < wanted.size(); done += kPieceElements) {
     const std::int64_t count = std::min(kPieceElements, wanted.size() - done);
-    owned.narrow(0, done, count).copy_(read(tensor, {first + done, first + done + count}));
+    offloader.store(Stream::kCompute, owned.narrow(done, count),
+                    read(tensor, {first + done, first + done + count}).to(owned.dtype()));
   }
 }
 

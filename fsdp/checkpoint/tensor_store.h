@@ -31,7 +31,7 @@ class TensorStore {
   at::Tensor read_whole(const StoredTensor& tensor, bool transposed = false) const;
   // Fills `owned` with those of a parameter's elements that lie in `held`, a range of its flat.
   void read_owned(const StoredTensor& tensor, bool transposed, const Parameter& parameter,
-                  const Range& held, const at::Tensor& owned) const;
+                  const Range& held, const Slab& owned, Offloader& offloader) const;
 
  protected:
   // Elements in row-major order.

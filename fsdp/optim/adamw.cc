@@ -1,5 +1,7 @@
 #include "lockstep/fsdp/optim/adamw.h"
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <memory>
 #include <utility>
@@ -32,72 +34,99 @@ kernels::AdamWSettings settings_of(const torch::optim::AdamWOptions& options) {
   return {options.lr(), beta1, beta2, options.eps(), options.weight_decay()};
 }
 
-// State is made on first use, so frozen and unused parameters have none.
-void ensure_zeros(at::Tensor& state, std::int64_t numel, at::ScalarType dtype, c10::Device device) {
-  if (!state.defined()) state = allocate(numel, dtype, device).zero_();
-}
-
 class AdamWRule final : public UpdateRule {
  public:
-  explicit AdamWRule(const Optimizer::ParamGroups& shards) {
+  AdamWRule(const Optimizer::ParamGroups& shards, Offloader& offloader) : offloader_(offloader) {
     for (const torch::optim::OptimizerParamGroup& group : shards) {
       settings_of(as_adamw(group.options()));
-      auto& slices = groups_.emplace_back(group.params().size());
-      for (std::size_t i = 0; i < slices.size(); ++i) slices[i].param = group.params()[i];
+      groups_.emplace_back(group.params().size());
     }
   }
 
   void update(std::span<const Group> groups) override {
     for (std::size_t i = 0; i < groups.size(); ++i) {
-      const torch::optim::AdamWOptions& options = as_adamw(*groups[i].options);
-      std::vector<kernels::AdamWSlice> slices;
-      at::Tensor factor;
-      for (const Gradient& gradient : groups[i].gradients) {
-        if (!gradient.factor.is_same(factor)) {
-          kernels::adamw(std::exchange(slices, {}), settings_of(options), factor);
-          factor = gradient.factor;
-        }
-        kernels::AdamWSlice& state = groups_[i][gradient.index];
-        const auto ensure_like_param = [&param = state.param](at::Tensor& moment) {
-          ensure_zeros(moment, param.numel(), param.scalar_type(), param.device());
-        };
-        ensure_like_param(state.exp_avg);
-        ensure_like_param(state.exp_avg_sq);
-        if (options.amsgrad()) ensure_like_param(state.max_exp_avg_sq);
-        ensure_zeros(state.step, 1, at::kLong, state.param.device());
-        kernels::AdamWSlice& slice = slices.emplace_back(state);
-        slice.grad = gradient.sum;
-        slice.grad_scale = gradient.scale;
-        if (!options.amsgrad()) slice.max_exp_avg_sq.reset();
+      // One sweep for each run of gradients that share a factor, which is usually all of them.
+      for (std::span<const Gradient> rest = groups[i].gradients; !rest.empty();) {
+        const auto other = std::ranges::find_if(
+            rest, [&](const Gradient& each) { return !each.factor.is_same(rest[0].factor); });
+        update_run(groups_[i], {rest.begin(), other}, as_adamw(*groups[i].options));
+        rest = {other, rest.end()};
       }
-      kernels::adamw(slices, settings_of(options), factor);
     }
   }
 
+  int moment_count(std::size_t /*group*/, const torch::optim::OptimizerOptions& options) override {
+    return as_adamw(options).amsgrad() ? 3 : 2;
+  }
+
   State state(std::size_t group, std::size_t index) override {
-    const kernels::AdamWSlice& slice = groups_[group][index];
-    if (!slice.step.defined()) return {};
-    State state{slice.step.item<std::int64_t>(),
-                {{"exp_avg", slice.exp_avg}, {"exp_avg_sq", slice.exp_avg_sq}}};
-    if (slice.max_exp_avg_sq.defined()) state.moments["max_exp_avg_sq"] = slice.max_exp_avg_sq;
-    return state;
+    const Kept& kept = groups_[group][index];
+    if (!kept.step.defined()) return {};
+    return {kept.step.item<std::int64_t>(), kept.moments};
   }
 
   void set_state(std::size_t group, std::size_t index, State state) override {
-    kernels::AdamWSlice& slice = groups_[group][index];
-    slice.exp_avg = state.moments["exp_avg"];
-    slice.exp_avg_sq = state.moments["exp_avg_sq"];
-    slice.max_exp_avg_sq = state.moments["max_exp_avg_sq"];
-    slice.step.reset();
-    if (state.step) slice.step = allocate(1, at::kLong, slice.param.device()).fill_(*state.step);
+    groups_[group][index] = {state.step ? new_count(*state.step) : at::Tensor(),
+                             std::move(state.moments)};
   }
 
  private:
-  std::vector<std::vector<kernels::AdamWSlice>> groups_;
+  // It is made on first use, so frozen and unused parameters have none. The count is a tensor, as
+  // the device decides whether a step counts.
+  struct Kept {
+    at::Tensor step;
+    std::map<std::string, Slab> moments;
+  };
+
+  at::Tensor new_count(std::int64_t value) const {
+    return allocate(1, at::kLong, offloader_.home()).fill_(value);
+  }
+
+  void update_run(std::vector<Kept>& group, std::span<const Gradient> gradients,
+                  const torch::optim::AdamWOptions& options) {
+    constexpr std::array kMoments{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
+    std::vector<Job> jobs;
+    for (const Gradient& gradient : gradients) {
+      Kept& kept = group[gradient.index];
+      if (!kept.step.defined()) kept.step = new_count(0);
+      Job& job =
+          jobs.emplace_back(Job{{gradient.param, Access::kUpdate}, {gradient.sum, Access::kRead}});
+      for (const char* name : std::span(kMoments).first(moment_count(0, options))) {
+        Slab& moment = kept.moments[name];
+        if (!moment.defined()) {
+          moment = offloader_.zeros(offloader_.tiers().state, gradient.param.numel(),
+                                    gradient.param.dtype());
+        }
+        job.push_back({moment, Access::kUpdate});
+      }
+    }
+    const at::Tensor& shared = gradients[0].factor;
+    const at::Tensor factor = shared.defined() ? shared.to(offloader_.home()) : shared;
+    const kernels::AdamWSettings settings = settings_of(options);
+    offloader_.sweep(jobs, [&](std::span<const Chunk> chunks) {
+      std::vector<kernels::AdamWSlice> slices;
+      for (const auto& [job, begin, is_last, tensors] : chunks) {
+        const at::Tensor& step = group[gradients[job].index].step;
+        slices.push_back({.param = tensors[0],
+                          .grad = tensors[1],
+                          .exp_avg = tensors[2],
+                          .exp_avg_sq = tensors[3],
+                          .max_exp_avg_sq = options.amsgrad() ? tensors[4] : at::Tensor(),
+                          .low_precision = {},
+                          .step = is_last ? step : step.clone(),
+                          .grad_scale = gradients[job].scale});
+      }
+      kernels::adamw(slices, settings, factor);
+    });
+  }
+
+  Offloader& offloader_;
+  std::vector<std::vector<Kept>> groups_;
 };
 
-std::unique_ptr<UpdateRule> make_adamw_rule(const Optimizer::ParamGroups& shards) {
-  return std::make_unique<AdamWRule>(shards);
+std::unique_ptr<UpdateRule> make_adamw_rule(const Optimizer::ParamGroups& shards,
+                                            Offloader& offloader) {
+  return std::make_unique<AdamWRule>(shards, offloader);
 }
 
 }  // namespace

@@ -30,8 +30,9 @@ Optimizer::Optimizer(const ShardedModel& model, const ParamGroups& groups,
 Optimizer::Optimizer(const ShardedModel& model, const ParamGroups& groups,
                      std::unique_ptr<torch::optim::OptimizerOptions> defaults,
                      const TorchBuilder& build, CallSite site)
-    : Optimizer(model, groups, std::move(defaults), RuleBuilder([&](const ParamGroups& shards) {
-                  return internal::make_torch_rule(build(shards));
+    : Optimizer(model, groups, std::move(defaults),
+                RuleBuilder([&](const ParamGroups& shards, internal::Offloader& offloader) {
+                  return internal::make_torch_rule(build(shards), offloader);
                 }),
                 site) {}
 

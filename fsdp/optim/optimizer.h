@@ -16,6 +16,7 @@
 namespace lockstep {
 
 namespace internal {
+class Offloader;
 class ShardedOptimizer;
 class UpdateRule;
 }  // namespace internal
@@ -82,7 +83,8 @@ class Optimizer : public torch::optim::Optimizer {
   friend class Checkpointer;
   friend class GradScaler;
 
-  using RuleBuilder = std::function<std::unique_ptr<internal::UpdateRule>(const ParamGroups&)>;
+  using RuleBuilder = std::function<std::unique_ptr<internal::UpdateRule>(const ParamGroups&,
+                                                                          internal::Offloader&)>;
   Optimizer(const ShardedModel& model, const ParamGroups& groups,
             std::unique_ptr<torch::optim::OptimizerOptions> defaults, const RuleBuilder& build,
             CallSite site);

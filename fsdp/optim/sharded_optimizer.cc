@@ -1,5 +1,7 @@
 #include "lockstep/fsdp/optim/sharded_optimizer.h"
 
+#include <ATen/ops/zeros.h>
+
 #include <algorithm>
 #include <cmath>
 #include <utility>
@@ -15,7 +17,7 @@ ShardedOptimizer::ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& group
                                    const RuleBuilder& build, CallSite site)
     : engine_(std::move(engine)), groups_(&groups), places_(engine_->layout().parameters.size()) {
   const Runtime::Lock lock = engine_->runtime().enter();
-  rule_ = build(claim_parameters());
+  rule_ = build(claim_parameters(), *engine_->context().offloader);
 
   std::string membership;
   for (const int parameter : parameters_) membership += encode(parameter, places_[parameter].group);
@@ -25,8 +27,10 @@ ShardedOptimizer::ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& group
                              ", with groups of ", absl::StrJoin(group_sizes_, ", "), " parameters"),
                          .needs_everyone = true};
   Sequencer& sequencer = engine_->runtime().sequencer();
-  sequencer.meet(creation, site,
-                 [&](const RankSet& /*active*/) { id_ = sequencer.add_borrowed(*this); });
+  sequencer.meet(creation, site, [&](const RankSet& /*active*/) {
+    reserve_state();
+    id_ = sequencer.add_borrowed(*this);
+  });
 }
 
 ShardedOptimizer::~ShardedOptimizer() {
@@ -82,6 +86,7 @@ void ShardedOptimizer::attend(const Meeting& meeting, const RankSet& /*active*/)
 
 ShardedOptimizer::Groups ShardedOptimizer::claim_parameters() {
   const Layout& layout = engine_->layout();
+  const Offloader& offloader = *engine_->context().offloader;
   Groups shards;
   for (torch::optim::OptimizerParamGroup& group : *groups_) {
     require_elementwise(group.options());
@@ -90,7 +95,10 @@ ShardedOptimizer::Groups ShardedOptimizer::claim_parameters() {
       const int parameter = layout.index_of(tensor, "the optimizer");
       parameters_.push_back(parameter);
       places_[parameter] = {shards.size(), views.size()};
-      views.push_back(layout.owned_part(parameter, layout.flat_of(parameter).shard).tensor_data());
+      const Slab owned = layout.shard_of(parameter);
+      views.push_back(offloader.works_in_place()
+                          ? owned.memory().tensor_data()
+                          : at::zeros({1}, at::dtype(owned.dtype()).device(offloader.home())));
     }
     group_sizes_.push_back(views.size());
     shards.emplace_back(std::move(views), group.options().clone());
@@ -102,6 +110,21 @@ ShardedOptimizer::Groups ShardedOptimizer::claim_parameters() {
                              "' twice. ShardedModel::parameters() lists tied parameters once"));
   }
   return shards;
+}
+
+void ShardedOptimizer::reserve_state() {
+  std::vector<int> counts;
+  for (std::size_t i = 0; i < groups_->size(); ++i) {
+    counts.push_back(rule_->moment_count(i, (*groups_)[i].options()));
+  }
+  const Layout& layout = engine_->layout();
+  std::vector<std::int64_t> sizes;
+  for (const int parameter : parameters_) {
+    if (!layout.parameters[parameter].tensor.requires_grad()) continue;
+    sizes.insert(sizes.end(), counts[places_[parameter].group], layout.shard_of(parameter).bytes());
+  }
+  Offloader& offloader = *engine_->context().offloader;
+  offloader.reserve(offloader.tiers().state, sizes, "the optimizer's state");
 }
 
 void ShardedOptimizer::check_groups_unchanged() const {
@@ -122,7 +145,8 @@ void ShardedOptimizer::update(double schedule_factor) {
   const bool stepped = engine_->step(parameters_, [&](std::span<const Gradient> gradients) {
     for (const auto& [parameter, sum, scale, factor] : gradients) {
       const Place& place = places_[parameter];
-      groups[place.group].gradients.push_back({place.index, sum, scale, factor});
+      groups[place.group].gradients.push_back(
+          {place.index, engine_->layout().shard_of(parameter), sum, scale, factor});
     }
     rule_->update(groups);
   });

@@ -19,7 +19,7 @@ namespace lockstep::internal {
 class ShardedOptimizer final : public Participant {
  public:
   using Groups = std::vector<torch::optim::OptimizerParamGroup>;
-  using RuleBuilder = std::function<std::unique_ptr<UpdateRule>(const Groups&)>;
+  using RuleBuilder = std::function<std::unique_ptr<UpdateRule>(const Groups&, Offloader&)>;
 
   // Collective. `groups` are the user's, whose options may change between steps.
   ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& groups, const RuleBuilder& build,
@@ -60,6 +60,7 @@ class ShardedOptimizer final : public Participant {
 
   // Records the groups' parameters, and returns the groups with this rank's shards in their place.
   Groups claim_parameters();
+  void reserve_state();
   void check_groups_unchanged() const;
   void update(double schedule_factor);
 

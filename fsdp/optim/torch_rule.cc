@@ -1,13 +1,10 @@
-#include <torch/optim/adagrad.h>
-#include <torch/optim/adam.h>
-#include <torch/optim/adamw.h>
-#include <torch/optim/rmsprop.h>
-#include <torch/optim/sgd.h>
+#include <ATen/ops/full_like.h>
+#include <ATen/ops/zeros.h>
 
 #include <cmath>
 #include <utility>
 
-#include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/optim/stock_state.h"
 #include "lockstep/fsdp/optim/update_rule.h"
 #include "lockstep/kernels/kernels.h"
 
@@ -16,119 +13,187 @@ namespace {
 
 namespace optim = torch::optim;
 
-// The fields of a stock optimizer's state.
-struct Fields {
-  std::int64_t* step;
-  std::map<std::string, at::Tensor*> moments;
+// A stock optimizer cannot skip on the device, so after clipping the host must look.
+class Scales {
+ public:
+  // Not finite if the gradient is to be skipped.
+  double of(const UpdateRule::Gradient& gradient) {
+    if (!gradient.factor.is_same(factor_)) {
+      factor_ = gradient.factor;
+      value_ = factor_.defined() ? factor_.item<double>() : 1;
+    }
+    return gradient.scale * value_;
+  }
+
+ private:
+  at::Tensor factor_;
+  double value_ = 1;
 };
 
-template <typename AdamState>
-Fields adam_fields(AdamState& state) {
-  return {&state.step(),
-          {{"exp_avg", &state.exp_avg()},
-           {"exp_avg_sq", &state.exp_avg_sq()},
-           {"max_exp_avg_sq", &state.max_exp_avg_sq()}}};
-}
-
-[[noreturn]] void refuse_unknown_state() {
-  throw Error(
-      "a checkpoint can hold the state of SGD, Adam, AdamW, RMSprop and Adagrad, but not that of "
-      "another torch::optim optimizer");
-}
-
-Fields fields_of(optim::OptimizerParamState& state) {
-  if (auto* adamw = dynamic_cast<optim::AdamWParamState*>(&state)) return adam_fields(*adamw);
-  if (auto* adam = dynamic_cast<optim::AdamParamState*>(&state)) return adam_fields(*adam);
-  if (auto* sgd = dynamic_cast<optim::SGDParamState*>(&state)) {
-    return {nullptr, {{"momentum_buffer", &sgd->momentum_buffer()}}};
-  }
-  if (auto* rmsprop = dynamic_cast<optim::RMSpropParamState*>(&state)) {
-    return {&rmsprop->step(),
-            {{"square_avg", &rmsprop->square_avg()},
-             {"momentum_buffer", &rmsprop->momentum_buffer()},
-             {"grad_avg", &rmsprop->grad_avg()}}};
-  }
-  if (auto* adagrad = dynamic_cast<optim::AdagradParamState*>(&state)) {
-    return {&adagrad->step(), {{"sum", &adagrad->sum()}}};
-  }
-  refuse_unknown_state();
-}
-
-template <typename Options>
-bool is(const optim::OptimizerOptions& options) {
-  return dynamic_cast<const Options*>(&options) != nullptr;
-}
-
-std::unique_ptr<optim::OptimizerParamState> new_state(const optim::OptimizerOptions& options) {
-  if (is<optim::AdamWOptions>(options)) return std::make_unique<optim::AdamWParamState>();
-  if (is<optim::AdamOptions>(options)) return std::make_unique<optim::AdamParamState>();
-  if (is<optim::SGDOptions>(options)) return std::make_unique<optim::SGDParamState>();
-  if (is<optim::RMSpropOptions>(options)) return std::make_unique<optim::RMSpropParamState>();
-  if (is<optim::AdagradOptions>(options)) return std::make_unique<optim::AdagradParamState>();
-  refuse_unknown_state();
-}
-
-class TorchRule final : public UpdateRule {
+// The optimizer holds the shards and its own state, and steps once.
+class InPlaceRule final : public UpdateRule {
  public:
-  explicit TorchRule(std::unique_ptr<torch::optim::Optimizer> optimizer)
-      : optimizer_(std::move(optimizer)) {}
+  InPlaceRule(std::unique_ptr<optim::Optimizer> optimizer, Offloader& offloader)
+      : optimizer_(std::move(optimizer)), offloader_(offloader) {}
 
   void update(std::span<const Group> groups) override {
-    at::Tensor factor;
-    double clipping = 1;
+    Scales scales;
     for (std::size_t i = 0; i < groups.size(); ++i) {
-      torch::optim::OptimizerParamGroup& shards = optimizer_->param_groups()[i];
-      shards.set_options(groups[i].options->clone());
+      optimizer_->param_groups()[i].set_options(groups[i].options->clone());
       for (const Gradient& gradient : groups[i].gradients) {
-        if (!gradient.factor.is_same(factor)) {
-          // A stock optimizer cannot skip on the device, so after clipping the host must look.
-          factor = gradient.factor;
-          clipping = factor.defined() ? factor.item<double>() : 1;
-        }
-        if (!std::isfinite(clipping)) continue;
-        kernels::cast(gradient.sum, gradient.sum, gradient.scale * clipping);
-        shards.params()[gradient.index].mutable_grad() = gradient.sum;
+        const double scale = scales.of(gradient);
+        if (!std::isfinite(scale)) continue;
+        offloader_.sweep(gradient.sum, Access::kUpdate, [&](const at::Tensor& sum) {
+          kernels::cast(sum, sum, scale);
+          view(i, gradient.index).mutable_grad() = sum;
+        });
       }
     }
     optimizer_->step();
     optimizer_->zero_grad();
   }
 
+  // Nothing is reserved for it.
+  int moment_count(std::size_t /*group*/, const optim::OptimizerOptions& /*options*/) override {
+    return 0;
+  }
+
   State state(std::size_t group, std::size_t index) override {
-    const auto found = optimizer_->state().find(key(group, index));
-    if (found == optimizer_->state().end()) return {};
-    new_state(optimizer_->defaults());  // What could not be loaded must not be saved.
-    const Fields fields = fields_of(*found->second);
-    State state;
-    if (fields.step != nullptr) state.step = *fields.step;
-    for (const auto& [name, moment] : fields.moments) {
-      if (moment->defined()) state.moments[name] = *moment;
+    const StockState stock = get_state(*optimizer_, view(group, index));
+    State state{stock.step};
+    for (const auto& [name, moment] : stock.moments) {
+      state.moments[name] = {moment, offloader_.tiers().state};
     }
     return state;
   }
 
   void set_state(std::size_t group, std::size_t index, State state) override {
-    optimizer_->state().erase(key(group, index));
-    if (state.moments.empty()) return;
-    std::unique_ptr<optim::OptimizerParamState> stock = new_state(optimizer_->defaults());
-    const Fields fields = fields_of(*stock);
-    if (fields.step != nullptr) *fields.step = state.step.value_or(0);
-    for (const auto& [name, moment] : fields.moments) *moment = state.moments[name];
-    optimizer_->state()[key(group, index)] = std::move(stock);
+    StockState stock{state.step};
+    for (const auto& [name, moment] : state.moments) stock.moments[name] = moment.memory();
+    put_state(*optimizer_, view(group, index), std::move(stock));
   }
 
  private:
-  void* key(std::size_t group, std::size_t index) const {
-    return optimizer_->param_groups()[group].params()[index].unsafeGetTensorImpl();
+  const at::Tensor& view(std::size_t group, std::size_t index) const {
+    return optimizer_->param_groups()[group].params()[index];
   }
 
-  std::unique_ptr<torch::optim::Optimizer> optimizer_;
+  std::unique_ptr<optim::Optimizer> optimizer_;
+  Offloader& offloader_;
+};
+
+// The state is kept in slabs. For each chunk, a stand-in takes on its values and state, and the
+// optimizer steps that alone.
+class ChunkedRule final : public UpdateRule {
+ public:
+  ChunkedRule(std::unique_ptr<optim::Optimizer> optimizer, Offloader& offloader)
+      : optimizer_(std::move(optimizer)), offloader_(offloader) {
+    for (const optim::OptimizerParamGroup& group : optimizer_->param_groups()) {
+      states_.emplace_back(group.params().size());
+      // Adagrad makes its state when it is constructed.
+      initial_.push_back(group.params().empty() ? StockState()
+                                                : get_state(*optimizer_, group.params()[0]));
+    }
+    optimizer_->state().clear();
+  }
+
+  void update(std::span<const Group> groups) override {
+    Scales scales;
+    for (std::size_t i = 0; i < groups.size(); ++i) {
+      const StockState wanted = trial_step(i, *groups[i].options);
+      std::vector<Job> jobs;
+      std::vector<Task> tasks;
+      for (const Gradient& gradient : groups[i].gradients) {
+        const double scale = scales.of(gradient);
+        if (!std::isfinite(scale)) continue;
+        State& state = states_[i][gradient.index];
+        const Task& task = tasks.emplace_back(Task{&state, scale, state.moments.empty()});
+        Job& job = jobs.emplace_back(
+            Job{{gradient.param, Access::kUpdate}, {gradient.sum, Access::kRead}});
+        for (const auto& [name, moment] : wanted.moments) {
+          Slab& slab = state.moments[name];
+          if (!slab.defined()) {
+            slab = offloader_.zeros(offloader_.tiers().state, gradient.param.numel(),
+                                    gradient.param.dtype());
+          }
+          job.push_back({slab, task.is_first ? Access::kWrite : Access::kUpdate});
+        }
+      }
+      offloader_.sweep(jobs, [&](std::span<const Chunk> chunks) {
+        for (const Chunk& chunk : chunks) step_chunk(i, tasks[chunk.job], wanted, chunk);
+      });
+    }
+  }
+
+  int moment_count(std::size_t group, const optim::OptimizerOptions& options) override {
+    return static_cast<int>(trial_step(group, options).moments.size());
+  }
+  State state(std::size_t group, std::size_t index) override { return states_[group][index]; }
+  void set_state(std::size_t group, std::size_t index, State state) override {
+    states_[group][index] = std::move(state);
+  }
+
+ private:
+  struct Task {
+    State* state;
+    double scale;
+    bool is_first;
+  };
+
+  // Sets the options, and shows which moments they need.
+  StockState trial_step(std::size_t group, const optim::OptimizerOptions& options) {
+    optimizer_->param_groups()[group].set_options(options.clone());
+    if (states_[group].empty()) return {};
+    const auto zero = [this] { return at::zeros({1}, offloader_.home()); };
+    const at::Tensor values = zero();
+    return step(group, values, zero(), first_state(group, values));
+  }
+
+  StockState first_state(std::size_t group, const at::Tensor& values) const {
+    StockState state = initial_[group];
+    for (auto& [name, moment] : state.moments) moment = at::full_like(values, moment.item());
+    return state;
+  }
+
+  // The chunk has the parameter, its sum, and the moments that `wanted` names.
+  void step_chunk(std::size_t group, const Task& task, const StockState& wanted,
+                  const Chunk& chunk) {
+    StockState own{task.state->step};
+    auto next = chunk.tensors.begin() + 2;
+    for (const auto& [name, moment] : wanted.moments) own.moments[name] = *next++;
+    kernels::cast(chunk.tensors[1], chunk.tensors[1], task.scale);
+    const StockState after = step(group, chunk.tensors[0], chunk.tensors[1],
+                                  task.is_first ? first_state(group, chunk.tensors[0]) : own);
+    for (const auto& [name, moment] : own.moments) moment.copy_(after.moments.at(name));
+    if (chunk.is_last) task.state->step = after.step;
+  }
+
+  StockState step(std::size_t group, const at::Tensor& values, const at::Tensor& gradient,
+                  StockState state) {
+    at::Tensor& stand_in = optimizer_->param_groups()[group].params()[0];
+    const at::Tensor idle = std::exchange(stand_in, values.tensor_data());
+    stand_in.mutable_grad() = gradient;
+    put_state(*optimizer_, stand_in, std::move(state));
+    optimizer_->step();
+    StockState after = get_state(*optimizer_, stand_in);
+    optimizer_->state().clear();
+    stand_in = idle;
+    return after;
+  }
+
+  std::unique_ptr<optim::Optimizer> optimizer_;
+  Offloader& offloader_;
+  std::vector<std::vector<State>> states_;
+  std::vector<StockState> initial_;  // By group.
 };
 
 }  // namespace
 
-std::unique_ptr<UpdateRule> make_torch_rule(std::unique_ptr<torch::optim::Optimizer> optimizer) {
-  return std::make_unique<TorchRule>(std::move(optimizer));
+std::unique_ptr<UpdateRule> make_torch_rule(std::unique_ptr<optim::Optimizer> optimizer,
+                                            Offloader& offloader) {
+  if (offloader.works_in_place())
+    return std::make_unique<InPlaceRule>(std::move(optimizer), offloader);
+  return std::make_unique<ChunkedRule>(std::move(optimizer), offloader);
 }
 
 }  // namespace lockstep::internal

@@ -11,16 +11,20 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/offload/offloader.h"
+
 namespace lockstep::internal {
 
 // How an optimizer turns gradients into new values. It is built from parameter groups that hold,
-// for each parameter, a view of the elements that this rank owns, which may be none.
+// for each parameter, a view of the elements that this rank owns, which may be none. Where the
+// Offloader does not work in place, they hold stand-ins of one element instead.
 class UpdateRule {
  public:
   // The gradient of a group's parameter is sum * scale * factor. The sum may be overwritten.
   struct Gradient {
     std::size_t index;  // Within its group.
-    at::Tensor sum;
+    Slab param;
+    Slab sum;
     double scale;
     at::Tensor factor;  // A double scalar, or undefined for 1.
   };
@@ -32,12 +36,14 @@ class UpdateRule {
   // What is kept for one parameter between steps, under libtorch's names. Empty until its first.
   struct State {
     std::optional<std::int64_t> step{};
-    std::map<std::string, at::Tensor> moments{};  // Each like the view.
+    std::map<std::string, Slab> moments{};  // Each like the parameter's slab.
   };
 
   virtual ~UpdateRule() = default;
 
-  // The moments are the rule's own tensors. Throws if the state is of a kind unknown to Lockstep.
+  // How many moments a step would keep for each parameter of a group.
+  virtual int moment_count(std::size_t group, const torch::optim::OptimizerOptions& options) = 0;
+  // The moments are the rule's own. Throws if the state is of a kind unknown to Lockstep.
   virtual State state(std::size_t group, std::size_t index) = 0;
   // Takes what state() gave for the same kind of optimizer.
   virtual void set_state(std::size_t group, std::size_t index, State state) = 0;
@@ -46,7 +52,8 @@ class UpdateRule {
   virtual void update(std::span<const Group> groups) = 0;
 };
 
-// Runs a stock optimizer, which was built on the views.
-std::unique_ptr<UpdateRule> make_torch_rule(std::unique_ptr<torch::optim::Optimizer> optimizer);
+// Runs a stock optimizer, which was built on those groups.
+std::unique_ptr<UpdateRule> make_torch_rule(std::unique_ptr<torch::optim::Optimizer> optimizer,
+                                            Offloader& offloader);
 
 }  // namespace lockstep::internal

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <random>
 
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 #include "lockstep/tests/checkpoint/run.h"
 #include "lockstep/tests/support/scratch.h"
 
@@ -232,7 +232,7 @@ TEST_F(Faults, AfterAKillAtAnyPointTheNewestCheckpointIsWhole) {
   const fs::path last_saved = folder_ / "last saved";
   write_bytes(last_saved, "0");
   std::mt19937 random(1);
-  for (int kills = 0, life = 0; kills <= wanted && !HasFailure() && !IsSkipped(); ++life) {
+  for (int kills = 0, life = 0; kills <= wanted && !HasFailure(); ++life) {
     const int victim = static_cast<int>(random() % 3);
     const int fatal_call = static_cast<int>(random() % (victim == 0 ? 170 : 70));
     const bool is_doomed = life > 0 && kills < wanted;
@@ -266,9 +266,7 @@ TEST_F(Faults, AfterAKillAtAnyPointTheNewestCheckpointIsWhole) {
     }
     if (outcomes[victim].signal == SIGKILL || kills == wanted) ++kills;
   }
-  if (!IsSkipped()) {
-    EXPECT_EQ(names_in(output).size(), 1) << "no draft is left";
-  }
+  EXPECT_EQ(names_in(output).size(), 1) << "no draft is left";
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <atomic>
 #include <thread>
 
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 #include "lockstep/tests/checkpoint/run.h"
 #include "lockstep/tests/support/scratch.h"
 
@@ -21,7 +21,6 @@ TEST_F(Resume, OnOtherNumbersOfRanksWithTheSameBits) {
     run.train_to(2);
     run.checkpointer.save(folder_ / "saved");
   });
-  if (IsSkipped()) return;
   for (const int ranks : {1, 3, 6}) {
     const fs::path again = folder_ / std::to_string(ranks);
     once_on_ranks(ranks, [&](const World& world) {
@@ -71,7 +70,6 @@ TEST_F(Resume, EveryStockOptimizerAndOddShapes) {
       }
     });
   }
-  if (IsSkipped()) return;
   // No padding reaches a file.
   std::size_t bytes = 0;
   for (const auto& [name, values] : stored_tensors(folder_ / "0")) {
@@ -217,9 +215,7 @@ TEST_F(Resume, ABackgroundSaveHoldsItsOwnStepAndAppearsByItself) {
     run.checkpointer.save(folder_ / "never awaited", SaveOptions().background(true));
     run.checkpointer = Checkpointer(world);
   });
-  if (!IsSkipped()) {
-    EXPECT_THAT(names_in(folder_), ElementsAre("never awaited", "saved"));
-  }
+  EXPECT_THAT(names_in(folder_), ElementsAre("never awaited", "saved"));
 }
 
 TEST_F(Resume, KeepsTheLastOfItsOwnSeriesAndFindsTheNewest) {

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lockstep/fsdp/checkpoint/format/safetensors.h"
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 
 namespace lockstep::testing {
 namespace {

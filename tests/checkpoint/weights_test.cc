@@ -2,7 +2,7 @@
 #include <torch/serialize.h>
 
 #include "lockstep/fsdp/checkpoint/contents.h"
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 #include "lockstep/tests/checkpoint/run.h"
 #include "lockstep/tests/support/scratch.h"
 

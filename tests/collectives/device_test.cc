@@ -98,7 +98,8 @@ struct DeviceStreamsTest : ::testing::Test {
 TEST_F(DeviceStreamsTest, TasksRunOnTheirOwnStreamAndComputeIsTheCallers) {
   device.current = 40;
   std::vector<c10::StreamId> used;
-  for (const Stream stream : {Stream::kGather, Stream::kReduce, Stream::kCopy, Stream::kCompute}) {
+  for (const Stream stream :
+       {Stream::kGather, Stream::kReduce, Stream::kFetch, Stream::kStore, Stream::kCompute}) {
     streams->run(stream, "", {}, [&] { used.push_back(device.current); });
   }
   EXPECT_THAT(used, ElementsAre(1, 2, 3, 40));

@@ -21,6 +21,10 @@ void exercise_every_edge(const World& world) {
     optimizer.step();
     if (world.rank() == 0) trained.model.loss({});
   }
+  expect_parity(world,
+                {.model = [] { return make_mlp(2); },
+                 .epochs = {make_epoch({1, 1})},
+                 .configure = [](ShardOptions& options) { options.offload(CPUOffloadPolicy()); }});
   world.barrier();
 }
 
@@ -47,6 +51,8 @@ TEST(StreamOrder, TheCheckerCatchesEachKindOfRemovedWait) {
       {Edge::kBufferReused, "'gather' on the gather stream[^\n]* after 'poison'"},
       {Edge::kBufferFreed, "'free' on the compute stream[^\n]* on the gather stream"},
       {Edge::kOperandReady, "'norm' on the reduce stream[^\n]* after 'operand'"},
+      {Edge::kFetched, "'gather' on the gather stream[^\n]* after 'fetch'"},
+      {Edge::kStoreReady, "'store' on the store stream[^\n]* after 'reduce'"},
       {Edge::kResultReady, "'fill shard' on the compute stream[^\n]* after 'broadcast'"},
   };
   ASSERT_EQ(expected.size(), internal::kEdgeCount);

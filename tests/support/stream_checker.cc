@@ -43,7 +43,7 @@ struct Access {
   std::size_t end;
 
   std::string describe() const {
-    constexpr std::array kNames{"compute", "gather", "reduce", "copy"};
+    constexpr std::array kNames{"compute", "gather", "reduce", "fetch", "store"};
     return c10::str("'", label, "' on the ", kNames[index(stream)], " stream (",
                     writes ? "writes" : "reads", " from byte ", begin, ")");
   }

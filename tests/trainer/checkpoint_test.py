@@ -35,7 +35,14 @@ def untimed(metrics):
     return [{name: value for name, value in line.items() if name != "step_s"} for line in metrics]
 
 
-@pytest.mark.parametrize("flags", ["--save_in_background", "--precision=fp16 --lora_rank=2"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--save_in_background",
+        "--precision=fp16 --lora_rank=2",
+        "--precision=bf16 --offload=nvme --offload_dir=swap",
+    ],
+)
 def test_resuming_gives_the_same_bits(folder, flags):
     flags = [*UNEVEN, *flags.split()]
     whole, _ = train(folder, 2, *flags, "--output=whole", "--save_every=1")

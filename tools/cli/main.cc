@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "lockstep/tools/cli/command.h"
+#include "lockstep/tools/cli/io_bench_command.h"
 #include "lockstep/tools/cli/run_command.h"
 
 namespace lockstep::internal::cli {
@@ -15,6 +16,7 @@ namespace {
 
 constexpr std::array kCommands = {
     Command{"run", "Start a program's ranks on this host", run_command},
+    Command{"io-bench", "Find the I/O options that suit a disk", io_bench_command},
 };
 
 std::string usage() {

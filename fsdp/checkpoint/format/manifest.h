@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 
 namespace lockstep::internal {
 

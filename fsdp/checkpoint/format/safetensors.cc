@@ -10,7 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/checkpoint/format/json.h"
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 
 namespace lockstep::internal {
 namespace {

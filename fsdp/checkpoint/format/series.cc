@@ -11,7 +11,7 @@
 #include "absl/strings/strip.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/checkpoint/format/manifest.h"
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 
 namespace lockstep::internal {
 namespace {

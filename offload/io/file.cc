@@ -1,4 +1,4 @@
-#include "lockstep/offload/file.h"
+#include "lockstep/offload/io/file.h"
 
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -69,6 +69,38 @@ File File::open_to_read(fs::path path) { return {std::move(path), O_RDONLY}; }
 
 File File::create(fs::path path) { return {std::move(path), O_WRONLY | O_CREAT | O_EXCL}; }
 
+File File::create_nameless(fs::path label) {
+  File file;
+  file.path_ = std::move(label);
+  file.descriptor_ = static_cast<int>(attempt(IoCall::kOpen, file.path_, 0, [&](std::size_t) {
+    const int nameless =
+        open(file.path_.parent_path().c_str(), O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    if (nameless >= 0 || (errno != EOPNOTSUPP && errno != EISDIR)) return nameless;
+    std::string name = file.path_.string() + "-XXXXXX";
+    const int named = mkostemp(name.data(), O_CLOEXEC);
+    if (named >= 0) unlink(name.c_str());
+    return named;
+  }));
+  if (file.descriptor_ < 0) fail_io("write", file.path_, errno);
+  return file;
+}
+
+std::optional<File> File::reopen(int flags) const {
+  File file;
+  file.path_ = path_;
+  const std::string own = absl::StrCat("/proc/self/fd/", descriptor_);
+  file.descriptor_ = static_cast<int>(attempt(IoCall::kReopen, path_, 0, [&](std::size_t) {
+    return open(own.c_str(), (fcntl(descriptor_, F_GETFL) & O_ACCMODE) | O_CLOEXEC | flags);
+  }));
+  if (file.descriptor_ < 0) return std::nullopt;
+  return file;
+}
+
+void File::fail_truncated(std::int64_t needed) const {
+  fail_damaged(path_, absl::StrCat("it is truncated, with ", size(), " bytes where ", needed,
+                                   " are needed"));
+}
+
 File::File(File&& other) noexcept
     : path_(std::move(other.path_)), descriptor_(std::exchange(other.descriptor_, -1)) {}
 
@@ -94,10 +126,7 @@ void File::read(std::span<char> bytes, std::int64_t offset) const {
       return pread(descriptor_, bytes.data(), most, offset);
     });
     if (count < 0) fail_io("read", path_, errno);
-    if (count == 0) {
-      fail_damaged(path_, absl::StrCat("it is truncated, with ", size(), " bytes where ",
-                                       offset + std::ssize(bytes), " are needed"));
-    }
+    if (count == 0) fail_truncated(offset + std::ssize(bytes));
     bytes = bytes.subspan(count);
     offset += count;
   }

@@ -6,13 +6,23 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
 namespace lockstep::internal {
 
-enum class IoCall : std::uint8_t { kOpen, kRead, kWrite, kSync, kRename, kRemove, kReserve };
+enum class IoCall : std::uint8_t {
+  kOpen,
+  kReopen,
+  kRead,
+  kWrite,
+  kSync,
+  kRename,
+  kRemove,
+  kReserve
+};
 
 // Runs before each call, on the caller's thread, with the bytes to be moved, which it may reduce.
 // Returns 0, or an errno for the call to fail with.
@@ -34,6 +44,11 @@ class File {
   // It must not exist yet.
   static File create(std::filesystem::path path);
 
+  // In the folder of `label`, which is what errors call it. Only its owner can open it.
+  static File create_nameless(std::filesystem::path label);
+  // With more flags. On failure, sets errno.
+  std::optional<File> reopen(int flags) const;
+
   File(File&& other) noexcept;
   File& operator=(File&& other) noexcept;
   File(const File&) = delete;
@@ -51,7 +66,11 @@ class File {
   // Returns once what was written would survive a power cut. For a folder, that is its entries.
   void sync() const;
 
+  [[noreturn]] void fail_truncated(std::int64_t needed) const;
+
  private:
+  File() = default;
+
   std::filesystem::path path_;
   int descriptor_ = -1;
 };

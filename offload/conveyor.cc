@@ -1,0 +1,160 @@
+#include "lockstep/offload/conveyor.h"
+
+#include <algorithm>
+#include <deque>
+#include <exception>
+#include <utility>
+
+#include "lockstep/offload/memory.h"
+
+namespace lockstep::internal {
+namespace {
+
+// The chunks that are coming in, besides the one in hand. The other slots are going out.
+constexpr int kAhead = 3;
+
+}  // namespace
+
+Conveyor::Conveyor(Tier tier, at::Tensor staging) : tier_(tier), staging_(std::move(staging)) {}
+
+void Conveyor::run(std::span<const Job> jobs, VisitChunks visit) {
+  const auto for_staged = [&](const Chunk& chunk, Access except, const auto& move) {
+    for (std::size_t i = 0; i < chunk.tensors.size(); ++i) {
+      const auto& [slab, access] = jobs[chunk.job][i];
+      const at::Tensor& tensor = chunk.tensors[i];
+      if (slab.tier() == tier_ && access != except)
+        move(slab.narrow(chunk.begin, tensor.numel()), tensor);
+    }
+  };
+  std::deque<Chunk> coming;
+  std::size_t job = 0;
+  std::int64_t begin = 0;
+  try {
+    for (int slot = 0; job < jobs.size() || !coming.empty(); slot = (slot + 1) % kSlots) {
+      while (job < jobs.size() && std::ssize(coming) <= kAhead) {
+        const int next = (slot + static_cast<int>(coming.size())) % kSlots;
+        const Chunk& chunk = coming.emplace_back(cut(jobs[job], job, begin, next));
+        claim(next);
+        for_staged(chunk, Access::kWrite,
+                   [&](const Slab& from, const at::Tensor& into) { bring(next, from, into); });
+        begin = chunk.is_last ? 0 : begin + chunk.tensors.front().numel();
+        job += chunk.is_last ? 1 : 0;
+      }
+      const Chunk& chunk = coming.front();
+      work_on(slot, chunk, [&] { visit({&chunk, 1}); });
+      for_staged(chunk, Access::kRead,
+                 [&](const Slab& into, const at::Tensor& from) { put_back(slot, from, into); });
+      coming.pop_front();
+    }
+  } catch (...) {
+    try {
+      finish();
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+      // The first failure is the one to report.
+    }
+    throw;
+  }
+  finish();
+}
+
+Chunk Conveyor::cut(const Job& job, std::size_t index, std::int64_t begin, int slot) const {
+  const auto is_staged = [this](const Operand& operand) { return operand.slab.tier() == tier_; };
+  const std::int64_t staged = std::max<std::int64_t>(std::ranges::count_if(job, is_staged), 1);
+  const std::int64_t slot_pages = staging_.numel() / kSlots / kIoAlignment;
+  TORCH_INTERNAL_ASSERT(staged <= slot_pages);
+  const std::int64_t room = slot_pages / staged * kIoAlignment;
+  std::int64_t count = job.front().slab.numel() - begin;
+  Chunk chunk{index, begin};
+  for (const Operand& operand : job) {
+    const std::int64_t most = room / operand.slab.element_size();
+    chunk.is_last &= count <= most;
+    count = std::min(count, most);
+  }
+  std::int64_t place = slot * slot_pages * kIoAlignment;
+  for (const Operand& operand : job) {
+    const Slab part = operand.slab.narrow(begin, count);
+    chunk.tensors.push_back(
+        is_staged(operand) ? staging_.narrow(0, std::exchange(place, place + room), part.bytes())
+                                 .view(part.dtype())
+                           : part.memory());
+  }
+  return chunk;
+}
+
+FileConveyor::FileConveyor(at::Tensor staging, const AioOptions& options)
+    : Conveyor(Tier::kFile, std::move(staging)), engine_(options) {}
+
+void FileConveyor::transfer(IoCall call, const Slab& slab, const at::Tensor& memory) {
+  submit(call, slab, memory).get();
+  slab.file().checked();
+}
+
+void FileConveyor::claim(int slot) {
+  const auto moving = std::exchange(moving_[slot], {});
+  for (const auto& each : moving) each.wait();
+  for (const auto& each : moving) each.get();
+}
+
+void FileConveyor::bring(int slot, const Slab& from, const at::Tensor& into) {
+  moving_[slot].push_back(submit(IoCall::kRead, from, into));
+}
+
+void FileConveyor::work_on(int slot, const Chunk& /*chunk*/, absl::FunctionRef<void()> work) {
+  claim(slot);
+  work();
+}
+
+void FileConveyor::put_back(int slot, const at::Tensor& from, const Slab& into) {
+  moving_[slot].push_back(submit(IoCall::kWrite, into, from));
+}
+
+void FileConveyor::finish() {
+  const auto all = std::exchange(moving_, decltype(moving_)(kSlots));
+  for (const auto& slot : all) {
+    for (const auto& each : slot) each.wait();
+  }
+  for (const auto& slot : all) {
+    for (const auto& each : slot) each.get();
+  }
+}
+
+std::shared_future<void> FileConveyor::submit(IoCall call, const Slab& slab,
+                                              const at::Tensor& memory) {
+  return engine_.submit(call, slab.file().checked(), memory_of(memory), slab.file_offset());
+}
+
+DeviceConveyor::DeviceConveyor(at::Tensor staging, Streams& streams)
+    : Conveyor(Tier::kHost, std::move(staging)), streams_(streams) {
+  streams.note("allocate", {.writes = {this->staging()}});
+  last_use_.assign(kSlots, streams.record(Stream::kCompute));
+}
+
+void DeviceConveyor::claim(int slot) {
+  streams_.wait(Stream::kFetch, last_use_[slot], Edge::kBufferReused);
+  last_use_[slot] = streams_.record(Stream::kFetch);
+}
+
+void DeviceConveyor::bring(int slot, const Slab& from, const at::Tensor& into) {
+  streams_.run(Stream::kFetch, "fetch", {.reads = {from.use()}, .writes = {into}},
+               [from, into] { into.copy_(from.memory(), /*non_blocking=*/true); });
+  last_use_[slot] = streams_.record(Stream::kFetch);
+}
+
+void DeviceConveyor::work_on(int slot, const Chunk& chunk, absl::FunctionRef<void()> work) {
+  streams_.wait(Stream::kCompute, last_use_[slot], Edge::kFetched);
+  streams_.run(Stream::kCompute, "work", {.writes = chunk.tensors}, [&] { work(); });
+  last_use_[slot] = streams_.record(Stream::kCompute);
+}
+
+void DeviceConveyor::put_back(int slot, const at::Tensor& from, const Slab& into) {
+  streams_.wait(Stream::kStore, last_use_[slot], Edge::kStoreReady);
+  streams_.run(Stream::kStore, "store", {.reads = {from}, .writes = {into.use()}},
+               [from, into] { into.memory().copy_(from, /*non_blocking=*/true); });
+  last_use_[slot] = streams_.record(Stream::kStore);
+}
+
+void DeviceConveyor::finish() {
+  for (const Event& event : last_use_) streams_.wait(Stream::kCompute, event, Edge::kBufferFreed);
+}
+
+}  // namespace lockstep::internal

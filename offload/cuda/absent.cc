@@ -1,0 +1,14 @@
+#include "lockstep/offload/cuda/cuda_io.h"
+
+namespace lockstep::internal {
+
+bool pin_pages(void* /*data*/, std::size_t /*bytes*/) { return false; }
+
+void unpin_pages(void* /*data*/) {}
+
+std::string transfer_by_gds(IoCall /*call*/, const File& /*file*/, std::span<char> /*device_bytes*/,
+                            std::int64_t /*offset*/) {
+  return "this build has no CUDA";
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,95 @@
+#include "lockstep/offload/cuda/cuda_io.h"
+
+#include <c10/cuda/CUDAFunctions.h>
+#include <cuda_runtime_api.h>
+#include <cufile.h>
+#include <dlfcn.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+namespace {
+
+// It is loaded on first use, so that programs start on hosts that lack it.
+struct CuFile {
+  CuFile() {
+    void* library = dlopen("libcufile.so.0", RTLD_NOW);
+    if (library == nullptr) {
+      obstacle = dlerror();
+      return;
+    }
+    const auto find = [&]<typename Function>(const char* name, Function*& function) {
+      function = reinterpret_cast<Function*>(dlsym(library, name));
+      if (function == nullptr) obstacle = absl::StrCat("libcufile has no ", name);
+    };
+    decltype(&cuFileDriverOpen) open_driver = nullptr;
+    find("cuFileDriverOpen", open_driver);
+    find("cuFileHandleRegister", register_handle);
+    find("cuFileHandleDeregister", deregister_handle);
+    find("cuFileRead", read);
+    find("cuFileWrite", write);
+    if (!obstacle.empty()) return;
+    if (const CUfileError_t status = open_driver(); status.err != CU_FILE_SUCCESS) {
+      obstacle = cufileop_status_error(status.err);
+    }
+  }
+
+  std::string obstacle;
+  decltype(&cuFileHandleRegister) register_handle = nullptr;
+  decltype(&cuFileHandleDeregister) deregister_handle = nullptr;
+  decltype(&cuFileRead) read = nullptr;
+  decltype(&cuFileWrite) write = nullptr;
+};
+
+}  // namespace
+
+bool pin_pages(void* data, std::size_t bytes) {
+  if (c10::cuda::device_count() == 0) return false;
+  const cudaError_t status = cudaHostRegister(data, bytes, cudaHostRegisterPortable);
+  if (status == cudaSuccess) return true;
+  cudaGetLastError();  // Or the next kernel launch would report it.
+  throw Error(
+      absl::StrCat("cannot pin ", bytes, " bytes of host memory: ", cudaGetErrorString(status)));
+}
+
+void unpin_pages(void* data) {
+  if (cudaHostUnregister(data) != cudaSuccess) cudaGetLastError();
+}
+
+std::string transfer_by_gds(IoCall call, const File& file, std::span<char> device_bytes,
+                            std::int64_t offset) {
+  static const CuFile kCuFile;
+  if (!kCuFile.obstacle.empty()) return kCuFile.obstacle;
+  // cuFile uses the driver's API, which needs this thread to have a context.
+  if (const cudaError_t status = cudaFree(nullptr); status != cudaSuccess) {
+    return cudaGetErrorString(status);
+  }
+  CUfileDescr_t description{};
+  description.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD;
+  description.handle.fd = file.descriptor();
+  CUfileHandle_t handle = nullptr;
+  if (const CUfileError_t status = kCuFile.register_handle(&handle, &description);
+      status.err != CU_FILE_SUCCESS) {
+    return cufileop_status_error(status.err);
+  }
+  const absl::Cleanup deregister = [handle] { kCuFile.deregister_handle(handle); };
+  while (!device_bytes.empty()) {
+    const ssize_t count =
+        call == IoCall::kRead
+            ? kCuFile.read(handle, device_bytes.data(), device_bytes.size(), offset, 0)
+            : kCuFile.write(handle, device_bytes.data(), device_bytes.size(), offset, 0);
+    if (count == 0 && call == IoCall::kRead) file.fail_truncated(offset + std::ssize(device_bytes));
+    if (count == -1) return std::generic_category().message(errno);
+    if (count <= 0) return cufileop_status_error(static_cast<CUfileOpError>(-count));
+    device_bytes = device_bytes.subspan(count);
+    offset += count;
+  }
+  return "";
+}
+
+}  // namespace lockstep::internal
