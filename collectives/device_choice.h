@@ -6,7 +6,7 @@
 
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/init_options.h"
-#include "lockstep/collectives/placement.h"
+#include "lockstep/collectives/launch/placement.h"
 
 namespace lockstep::internal {
 

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/device_choice.h"
-#include "lockstep/collectives/rendezvous.h"
+#include "lockstep/collectives/launch/rendezvous.h"
 #include "lockstep/collectives/streams/device_streams.h"
 #include "lockstep/collectives/streams/host_streams.h"
 #include "lockstep/collectives/transport/gloo_messenger.h"
@@ -34,7 +34,9 @@ DeviceChoice agree_on_device(Runtime& runtime, const InitOptions& options) {
     throw Error(absl::StrCat("it would use ", choice.describe(), ", but rank 0 uses ", first));
   }
   runtime.channel().barrier("init()");
-  if (!choice.warning.empty() && runtime.placement().local_rank == 0) TORCH_WARN(choice.warning);
+  if (!choice.warning.empty() && runtime.placement().local_rank == 0) {
+    TORCH_WARN(choice.warning);
+  }
   return choice;
 }
 

@@ -17,7 +17,7 @@
 #include "lockstep/collectives/control/monitor.h"
 #include "lockstep/collectives/control/sequencer.h"
 #include "lockstep/collectives/control/uncaught.h"
-#include "lockstep/collectives/placement.h"
+#include "lockstep/collectives/launch/placement.h"
 #include "lockstep/collectives/streams/streams.h"
 #include "lockstep/collectives/transport/transport.h"
 

@@ -114,8 +114,9 @@ class World {
   std::shared_ptr<internal::Runtime> runtime_;
 };
 
-/// Collective. Connects to the other ranks that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT
-/// describe. Without RANK and WORLD_SIZE, returns a world of one that opens no socket.
+/// Collective. Connects to the other ranks of a job that `lockstep run`, torchrun, srun or mpirun
+/// started, or that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe. With none of these,
+/// returns a world of one that opens no socket.
 World init(const InitOptions& options = {});
 
 /// Collective. The same, for a program that has its own ranks and store. It reads no launcher's

@@ -25,7 +25,7 @@ class GroupView final : public ShardGroup {
   }
 
  private:
-  static const at::Tensor& checked(const at::Tensor& tensor, int parts) {
+  static at::Tensor checked(const at::Tensor& tensor, int parts) {
     if (tensor.dim() == 1 && tensor.is_contiguous() && tensor.numel() % parts == 0) return tensor;
     throw Error(c10::str("a ShardGroup needs a contiguous tensor of one dimension that divides by ",
                          parts, ", not one of shape ", tensor.sizes()));

@@ -23,7 +23,7 @@ void Conveyor::run(std::span<const Job> jobs, VisitChunks visit) {
       const auto& [slab, access] = jobs[chunk.job][i];
       const at::Tensor& tensor = chunk.tensors[i];
       if (slab.tier() == tier_ && access != except)
-        move(slab.narrow(chunk.begin, tensor.numel()), tensor);
+        move(Operand{slab.narrow(chunk.begin, tensor.numel()), access}, tensor);
     }
   };
   std::deque<Chunk> coming;
@@ -35,15 +35,16 @@ void Conveyor::run(std::span<const Job> jobs, VisitChunks visit) {
         const int next = (slot + static_cast<int>(coming.size())) % kSlots;
         const Chunk& chunk = coming.emplace_back(cut(jobs[job], job, begin, next));
         claim(next);
-        for_staged(chunk, Access::kWrite,
-                   [&](const Slab& from, const at::Tensor& into) { bring(next, from, into); });
+        for_staged(chunk, Access::kWrite, [&](const Operand& from, const at::Tensor& into) {
+          bring(next, from.slab, into);
+        });
         begin = chunk.is_last ? 0 : begin + chunk.tensors.front().numel();
         job += chunk.is_last ? 1 : 0;
       }
       const Chunk& chunk = coming.front();
       work_on(slot, chunk, [&] { visit({&chunk, 1}); });
       for_staged(chunk, Access::kRead,
-                 [&](const Slab& into, const at::Tensor& from) { put_back(slot, from, into); });
+                 [&](const Operand& into, const at::Tensor& from) { put_back(slot, from, into); });
       coming.pop_front();
     }
   } catch (...) {
@@ -85,7 +86,7 @@ FileConveyor::FileConveyor(at::Tensor staging, const AioOptions& options)
     : Conveyor(Tier::kFile, std::move(staging)), engine_(options) {}
 
 void FileConveyor::transfer(IoCall call, const Slab& slab, const at::Tensor& memory) {
-  submit(call, slab, memory).get();
+  submit(call, slab, memory, /*whole_pages=*/false).get();
   slab.file().checked();
 }
 
@@ -96,7 +97,7 @@ void FileConveyor::claim(int slot) {
 }
 
 void FileConveyor::bring(int slot, const Slab& from, const at::Tensor& into) {
-  moving_[slot].push_back(submit(IoCall::kRead, from, into));
+  moving_[slot].push_back(submit(IoCall::kRead, from, into, /*whole_pages=*/true));
 }
 
 void FileConveyor::work_on(int slot, const Chunk& /*chunk*/, absl::FunctionRef<void()> work) {
@@ -104,8 +105,9 @@ void FileConveyor::work_on(int slot, const Chunk& /*chunk*/, absl::FunctionRef<v
   work();
 }
 
-void FileConveyor::put_back(int slot, const at::Tensor& from, const Slab& into) {
-  moving_[slot].push_back(submit(IoCall::kWrite, into, from));
+void FileConveyor::put_back(int slot, const at::Tensor& from, const Operand& into) {
+  moving_[slot].push_back(
+      submit(IoCall::kWrite, into.slab, from, /*whole_pages=*/into.access == Access::kUpdate));
 }
 
 void FileConveyor::finish() {
@@ -118,9 +120,14 @@ void FileConveyor::finish() {
   }
 }
 
+// A slot has room for the rest of the last page. Taking that along keeps a step out of the page
+// cache.
 std::shared_future<void> FileConveyor::submit(IoCall call, const Slab& slab,
-                                              const at::Tensor& memory) {
-  return engine_.submit(call, slab.file().checked(), memory_of(memory), slab.file_offset());
+                                              const at::Tensor& memory, bool whole_pages) {
+  std::span<char> bytes = memory_of(memory);
+  if (whole_pages && slab.file_offset() % kIoAlignment == 0)
+    bytes = {bytes.data(), static_cast<std::size_t>(extent_bytes(slab.bytes()))};
+  return engine_.submit(call, slab.file().checked(), bytes, slab.file_offset());
 }
 
 DeviceConveyor::DeviceConveyor(at::Tensor staging, Streams& streams)
@@ -146,10 +153,10 @@ void DeviceConveyor::work_on(int slot, const Chunk& chunk, absl::FunctionRef<voi
   last_use_[slot] = streams_.record(Stream::kCompute);
 }
 
-void DeviceConveyor::put_back(int slot, const at::Tensor& from, const Slab& into) {
+void DeviceConveyor::put_back(int slot, const at::Tensor& from, const Operand& into) {
   streams_.wait(Stream::kStore, last_use_[slot], Edge::kStoreReady);
-  streams_.run(Stream::kStore, "store", {.reads = {from}, .writes = {into.use()}},
-               [from, into] { into.memory().copy_(from, /*non_blocking=*/true); });
+  streams_.run(Stream::kStore, "store", {.reads = {from}, .writes = {into.slab.use()}},
+               [from, slab = into.slab] { slab.memory().copy_(from, /*non_blocking=*/true); });
   last_use_[slot] = streams_.record(Stream::kStore);
 }
 

@@ -25,7 +25,7 @@ struct Operand {
 };
 
 // Slabs of one length, whose elements are worked on side by side. A job that writes a slab must be
-// the only one to use it.
+// the only one to use it, and the rest of its last page.
 using Job = std::vector<Operand>;
 
 // Part of a job. Even an empty job has one.
@@ -58,7 +58,7 @@ class Conveyor {
   virtual void bring(int slot, const Slab& from, const at::Tensor& into) = 0;
   // Calls `work` once all that was brought has arrived.
   virtual void work_on(int slot, const Chunk& chunk, absl::FunctionRef<void()> work) = 0;
-  virtual void put_back(int slot, const at::Tensor& from, const Slab& into) = 0;
+  virtual void put_back(int slot, const at::Tensor& from, const Operand& into) = 0;
   // All is out when this returns. It is also called after a failure.
   virtual void finish() = 0;
 
@@ -81,10 +81,11 @@ class FileConveyor : public Conveyor {
   void claim(int slot) override;
   void bring(int slot, const Slab& from, const at::Tensor& into) override;
   void work_on(int slot, const Chunk& chunk, absl::FunctionRef<void()> work) override;
-  void put_back(int slot, const at::Tensor& from, const Slab& into) override;
+  void put_back(int slot, const at::Tensor& from, const Operand& into) override;
   void finish() override;
 
-  std::shared_future<void> submit(IoCall call, const Slab& slab, const at::Tensor& memory);
+  std::shared_future<void> submit(IoCall call, const Slab& slab, const at::Tensor& memory,
+                                  bool whole_pages);
 
   IoEngine engine_;
   std::vector<std::vector<std::shared_future<void>>> moving_{kSlots};
@@ -99,7 +100,7 @@ class DeviceConveyor : public Conveyor {
   void claim(int slot) override;
   void bring(int slot, const Slab& from, const at::Tensor& into) override;
   void work_on(int slot, const Chunk& chunk, absl::FunctionRef<void()> work) override;
-  void put_back(int slot, const at::Tensor& from, const Slab& into) override;
+  void put_back(int slot, const at::Tensor& from, const Operand& into) override;
   void finish() override;
 
   Streams& streams_;

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <utility>
-#include <variant>
 
 #include "lockstep/offload/io/aio_options.h"
 
@@ -27,13 +27,28 @@ struct NVMeOffloadPolicy {
 
   TORCH_ARG(std::filesystem::path, folder);
   /// With true, only optimizer state is in the file. Shards and gradients are in host memory.
-  TORCH_ARG(bool, optimizer_only) = false;
+  TORCH_ARG(bool, shards_in_host_memory) = false;
   /// The most host memory through which each rank moves the file's data; 1 MiB at least. Gathered
   /// units, and the gradients of the unit in hand, are not part of it.
   TORCH_ARG(std::int64_t, host_budget_bytes) = 256 << 20;
   TORCH_ARG(AioOptions, io) = {};
 };
 
-using OffloadPolicy = std::variant<std::monostate, CPUOffloadPolicy, NVMeOffloadPolicy>;
+/// Either of those, or by default none.
+class OffloadPolicy {
+ public:
+  OffloadPolicy() = default;
+  // NOLINTBEGIN(google-explicit-constructor): each is an OffloadPolicy.
+  OffloadPolicy(const CPUOffloadPolicy& cpu) : cpu_(cpu) {}
+  OffloadPolicy(const NVMeOffloadPolicy& nvme) : nvme_(nvme) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  const std::optional<CPUOffloadPolicy>& cpu() const { return cpu_; }
+  const std::optional<NVMeOffloadPolicy>& nvme() const { return nvme_; }
+
+ private:
+  std::optional<CPUOffloadPolicy> cpu_;
+  std::optional<NVMeOffloadPolicy> nvme_;
+};
 
 }  // namespace lockstep

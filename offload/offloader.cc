@@ -39,12 +39,12 @@ void convert(const at::Tensor& into, const at::Tensor& from, bool non_blocking) 
 }  // namespace
 
 Tiers::Tiers(OffloadPolicy chosen) : policy(std::move(chosen)) {
-  if (const auto* cpu = std::get_if<CPUOffloadPolicy>(&policy)) {
+  if (const auto& cpu = policy.cpu()) {
     state = Tier::kHost;
     shards = cpu->optimizer_only() ? Tier::kDevice : Tier::kHost;
-  } else if (const auto* nvme = std::get_if<NVMeOffloadPolicy>(&policy)) {
+  } else if (const auto& nvme = policy.nvme()) {
     state = Tier::kFile;
-    shards = nvme->optimizer_only() ? Tier::kHost : Tier::kFile;
+    shards = nvme->shards_in_host_memory() ? Tier::kHost : Tier::kFile;
     check_options(nvme->io());
     if (nvme->folder().empty()) throw Error("NVMeOffloadPolicy needs a folder");
     if (nvme->host_budget_bytes() < kLeastHostBudget) {
@@ -65,8 +65,8 @@ std::string Tiers::describe() const {
 
 Offloader::Offloader(Tiers tiers, Streams& streams, c10::Device device)
     : tiers_(std::move(tiers)), streams_(streams), device_(device), pins_(device.is_cuda()) {
-  if (const auto* cpu = std::get_if<CPUOffloadPolicy>(&tiers_.policy)) pins_ &= cpu->pin_memory();
-  if (const auto* nvme = std::get_if<NVMeOffloadPolicy>(&tiers_.policy)) {
+  if (const auto& cpu = tiers_.policy.cpu()) pins_ &= cpu->pin_memory();
+  if (const auto& nvme = tiers_.policy.nvme()) {
     swap_ = SwapFile::create(nvme->folder(), nvme->io());
   }
 }
@@ -171,7 +171,7 @@ void Offloader::prepare(Stream stream, Tier tier) {
 FileConveyor& Offloader::conveyor(Stream stream) {
   std::unique_ptr<FileConveyor>& own = conveyors_[static_cast<std::size_t>(stream)];
   if (!own) {
-    const auto& nvme = std::get<NVMeOffloadPolicy>(tiers_.policy);
+    const auto& nvme = *tiers_.policy.nvme();
     const std::int64_t bytes = nvme.host_budget_bytes() / (stream == Stream::kCompute ? 2 : 4);
     own = std::make_unique<FileConveyor>(allocate_pinned(bytes, at::kByte, pins_), nvme.io());
     staging_bytes_ += bytes;

@@ -52,14 +52,19 @@ class Row:
 
 
 def peaks(shape: Shape, ranks: int, flags: Sequence[str]) -> list[int]:
+    with tempfile.NamedTemporaryFile("w") as config:
+        json.dump(dataclasses.asdict(shape), config)
+        config.flush()
+        return peaks_of(ranks, [f"--model={config.name}", "--dropout=0", *flags])
+
+
+def peaks_of(ranks: int, flags: Sequence[str]) -> list[int]:
     """Each rank's peak resident bytes."""
     with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "config.json")
-        config.write_text(json.dumps(dataclasses.asdict(shape)))
         command = [
             *(os.environ["LOCKSTEP"], "run", f"--nproc={ranks}", "--"),
             *(sys.executable, "-B", str(Path(__file__).with_name("record_peak.py")), folder),
-            *(os.environ["TRAIN"], f"--model={config}", "--data=mock", "--dropout=0", *flags),
+            *(os.environ["TRAIN"], "--data=mock", *flags),
         ]
         env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         job = subprocess.run(

@@ -1,6 +1,6 @@
-"""Times tensor I/O and an NVMe step beside fio, and the fused AdamW beside its peers, on one thread.
+"""Times tensor I/O and an NVMe step beside fio, and the fused AdamW beside its peers.
 
-In each round all take their turn. A ratio is the median of the rounds' ratios.
+All have one thread, and in each round take their turn. A ratio is the median of the rounds' ratios.
 """
 
 import argparse

@@ -1,5 +1,6 @@
 #include "lockstep/collectives/control/socket.h"
 
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -11,6 +12,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <map>
 #include <system_error>
 #include <thread>
 
@@ -109,18 +111,23 @@ Socket::Socket(FileDescriptor fd) : fd_(std::move(fd)) {
 }
 
 std::optional<Socket> Socket::connect(const std::string& host, int port, Deadline deadline) {
-  Address address = look_up(host, port);
+  const std::string address = resolve(host);
   do {
-    FileDescriptor fd = open_socket(address.family(), SOCK_STREAM);
-    set_option(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
-    if ((::connect(fd.get(), address.get(), address.size) == 0 || errno == EINPROGRESS) &&
-        wait_until_ready(fd.get(), POLLOUT, deadline, -1) == IoStatus::kOk &&
-        has_real_peer(fd.get())) {
-      return Socket(std::move(fd));
-    }
-    fd = FileDescriptor();
+    if (std::optional<Socket> socket = connect_once(address, port, deadline)) return socket;
     std::this_thread::sleep_for(kConnectRetryDelay);
   } while (Clock::now() < deadline);
+  return std::nullopt;
+}
+
+std::optional<Socket> Socket::connect_once(const std::string& host, int port, Deadline deadline) {
+  Address address = look_up(host, port);
+  FileDescriptor fd = open_socket(address.family(), SOCK_STREAM);
+  set_option(fd.get(), SOL_SOCKET, SO_REUSEADDR, 1);
+  if ((::connect(fd.get(), address.get(), address.size) == 0 || errno == EINPROGRESS) &&
+      wait_until_ready(fd.get(), POLLOUT, deadline, -1) == IoStatus::kOk &&
+      has_real_peer(fd.get())) {
+    return Socket(std::move(fd));
+  }
   return std::nullopt;
 }
 
@@ -205,6 +212,37 @@ std::string address_towards(const std::string& host) {
     throw Error(absl::StrCat("there is no route to '", host, "': ", last_error()));
   }
   return numeric_host(local_address(fd.get()));
+}
+
+std::string address_of_interface(const std::string& name) {
+  ifaddrs* all = nullptr;
+  if (getifaddrs(&all) != 0) throw Error(absl::StrCat("cannot list interfaces: ", last_error()));
+  std::map<std::string, Address> found;
+  for (const ifaddrs* entry = all; entry != nullptr; entry = entry->ifa_next) {
+    const int family = entry->ifa_addr == nullptr ? AF_UNSPEC : entry->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
+    // IPv4 addresses come first.
+    Address address{.size = static_cast<socklen_t>(family == AF_INET ? sizeof(sockaddr_in)
+                                                                     : sizeof(sockaddr_in6))};
+    std::memcpy(&address.storage, entry->ifa_addr, address.size);
+    found.emplace(entry->ifa_name, address);
+  }
+  freeifaddrs(all);
+  if (found.contains(name)) return numeric_host(found[name]);
+  std::string names;
+  for (const auto& [each, address] : found) absl::StrAppend(&names, " ", each);
+  throw Error(absl::StrCat("GLOO_SOCKET_IFNAME is '", name, "', but the interfaces of ",
+                           host_name(), " that have an address are:", names));
+}
+
+bool is_loopback(const std::string& address) {
+  return address == "::1" || address.starts_with("127.");
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
 }
 
 }  // namespace lockstep::internal

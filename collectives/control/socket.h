@@ -42,6 +42,8 @@ class Socket {
   // Retries until the deadline, as the other side may not have started. Throws if `host` does not
   // resolve.
   static std::optional<Socket> connect(const std::string& host, int port, Deadline deadline);
+  // The same, with no retry.
+  static std::optional<Socket> connect_once(const std::string& host, int port, Deadline deadline);
 
   // These give up once `cancel_fd` is readable. After a failure the connection is unusable.
   IoStatus send(std::string_view message, Deadline deadline, int cancel_fd = -1) const;
@@ -73,5 +75,12 @@ std::string resolve(const std::string& host);
 
 // The numeric address of this host's interface towards `host`. Sends nothing.
 std::string address_towards(const std::string& host);
+
+// The same, of an interface such as eth0. Throws, listing the interfaces, if it has none.
+std::string address_of_interface(const std::string& name);
+
+// Of a numeric address.
+bool is_loopback(const std::string& address);
+std::string host_name();
 
 }  // namespace lockstep::internal

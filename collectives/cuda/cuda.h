@@ -8,6 +8,7 @@
 #include <chrono>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "lockstep/collectives/control/monitor.h"
 #include "lockstep/collectives/transport/transport.h"
@@ -27,6 +28,9 @@ struct Gpus {
   bool broken = false;
 };
 Gpus find_gpus();
+
+// For `lockstep doctor`: CUDA's and NCCL's versions, and then a line per GPU. Empty without CUDA.
+std::vector<std::string> describe_cuda();
 
 // Whether the calling thread's current stream is being captured into a CUDA graph.
 bool is_capturing_cuda_graph();

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <cstdlib>
+#include <torch/csrc/distributed/c10d/NCCLUtils.hpp>
 
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/cuda/diagnosis.h"
@@ -28,6 +29,27 @@ Gpus find_gpus() {
     if (status != cudaErrorNoDevice) report.error = cudaGetErrorString(status);
   }
   return diagnose(report);
+}
+
+std::vector<std::string> describe_cuda() {
+  int runtime = 0;
+  int driver = 0;
+  cudaRuntimeGetVersion(&runtime);
+  cudaDriverGetVersion(&driver);
+  const auto dotted = [](int version) {
+    return c10::str(version / 1000, ".", version % 1000 / 10);
+  };
+  std::vector<std::string> lines{
+      c10::str("CUDA ", dotted(runtime > 0 ? runtime : CUDART_VERSION), ", ",
+               driver > 0 ? "a driver for " + dotted(driver) : "no driver", ", NCCL ",
+               c10d::getNcclVersion())};
+  cudaDeviceProp gpu{};
+  for (int i = 0; cudaGetDeviceProperties(&gpu, i) == cudaSuccess; ++i) {
+    lines.push_back(c10::str("GPU ", i, ": ", gpu.name, ", ", gpu.totalGlobalMem >> 20,
+                             " MiB, compute capability ", gpu.major, ".", gpu.minor));
+  }
+  cudaGetLastError();  // Clears it.
+  return lines;
 }
 
 bool is_capturing_cuda_graph() {

@@ -153,7 +153,7 @@ lockstep::OffloadPolicy offload_policy() {
   const std::string folder = absl::GetFlag(FLAGS_offload_dir);
   if (folder.empty()) fail("--offload=nvme needs --offload_dir, a folder on a fast local disk");
   return lockstep::NVMeOffloadPolicy(folder)
-      .optimizer_only(optimizer_only)
+      .shards_in_host_memory(optimizer_only)
       .host_budget_bytes(std::int64_t{at_least(FLAGS_offload_budget_mib, 1)} << 20)
       .io(lockstep::AioOptions()
               .block_size(std::int64_t{at_least(FLAGS_io_block_kib, 4)} << 10)

@@ -1,11 +1,13 @@
 #include "lockstep/fsdp/optim/stock_state.h"
 
+#include <ATen/ops/full_like.h>
 #include <torch/optim/adagrad.h>
 #include <torch/optim/adam.h>
 #include <torch/optim/adamw.h>
 #include <torch/optim/rmsprop.h>
 #include <torch/optim/sgd.h>
 
+#include <typeinfo>
 #include <utility>
 
 #include "lockstep/collectives/error.h"
@@ -31,8 +33,8 @@ Fields adam_fields(AdamState& state) {
 
 [[noreturn]] void refuse_unknown_state() {
   throw Error(
-      "checkpoints, and offloading state apart from shards or to disk, know the state of SGD, "
-      "Adam, AdamW, RMSprop and Adagrad, but not that of another torch::optim optimizer");
+      "a checkpoint can hold the state of SGD, Adam, AdamW, RMSprop and Adagrad, but not that of "
+      "another torch::optim optimizer");
 }
 
 Fields fields_of(optim::OptimizerParamState& state) {
@@ -69,6 +71,13 @@ std::unique_ptr<optim::OptimizerParamState> new_state(const optim::OptimizerOpti
 
 }  // namespace
 
+bool is_stock(const optim::Optimizer& optimizer) {
+  const std::type_info& type = typeid(optimizer);
+  return type == typeid(optim::SGD) || type == typeid(optim::Adam) ||
+         type == typeid(optim::AdamW) || type == typeid(optim::RMSprop) ||
+         type == typeid(optim::Adagrad);
+}
+
 StockState get_state(optim::Optimizer& optimizer, const at::Tensor& parameter) {
   const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
   if (found == optimizer.state().end()) return {};
@@ -84,6 +93,11 @@ StockState get_state(optim::Optimizer& optimizer, const at::Tensor& parameter) {
 
 void put_state(optim::Optimizer& optimizer, const at::Tensor& parameter, StockState state) {
   optimizer.state().erase(parameter.unsafeGetTensorImpl());
+  // Adagrad alone makes its state when it is constructed.
+  const auto* adagrad = dynamic_cast<const optim::AdagradOptions*>(&optimizer.defaults());
+  if (adagrad != nullptr && state.moments.empty()) {
+    state.moments["sum"] = at::full_like(parameter, adagrad->initial_accumulator_value());
+  }
   if (state.moments.empty()) return;
   std::unique_ptr<optim::OptimizerParamState> stock = new_state(optimizer.defaults());
   const Fields fields = fields_of(*stock);

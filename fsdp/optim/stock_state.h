@@ -15,9 +15,11 @@ struct StockState {
   std::map<std::string, at::Tensor> moments{};
 };
 
+bool is_stock(const torch::optim::Optimizer& optimizer);
+
 // These throw for the state of an optimizer that is not libtorch's.
 StockState get_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);
-// Without moments, the parameter has no state afterwards.
+// Without moments, the parameter is afterwards as it was before its first step.
 void put_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter, StockState state);
 
 }  // namespace lockstep::internal

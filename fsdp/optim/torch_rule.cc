@@ -1,9 +1,9 @@
-#include <ATen/ops/full_like.h>
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
 #include <utility>
 
+#include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/optim/stock_state.h"
 #include "lockstep/fsdp/optim/update_rule.h"
 #include "lockstep/kernels/kernels.h"
@@ -38,17 +38,22 @@ class InPlaceRule final : public UpdateRule {
 
   void update(std::span<const Group> groups) override {
     Scales scales;
+    std::vector<Job> jobs;
+    std::vector<double> job_scales;
     for (std::size_t i = 0; i < groups.size(); ++i) {
       optimizer_->param_groups()[i].set_options(groups[i].options->clone());
       for (const Gradient& gradient : groups[i].gradients) {
         const double scale = scales.of(gradient);
         if (!std::isfinite(scale)) continue;
-        offloader_.sweep(gradient.sum, Access::kUpdate, [&](const at::Tensor& sum) {
-          kernels::cast(sum, sum, scale);
-          view(i, gradient.index).mutable_grad() = sum;
-        });
+        jobs.push_back({{gradient.sum, Access::kUpdate}});
+        job_scales.push_back(scale);
+        view(i, gradient.index).mutable_grad() = gradient.sum.memory();
       }
     }
+    offloader_.sweep(jobs, [&](std::span<const Chunk> chunks) {
+      for (const Chunk& chunk : chunks)
+        kernels::cast(chunk.tensors[0], chunk.tensors[0], job_scales[chunk.job]);
+    });
     optimizer_->step();
     optimizer_->zero_grad();
   }
@@ -90,9 +95,6 @@ class ChunkedRule final : public UpdateRule {
       : optimizer_(std::move(optimizer)), offloader_(offloader) {
     for (const optim::OptimizerParamGroup& group : optimizer_->param_groups()) {
       states_.emplace_back(group.params().size());
-      // Adagrad makes its state when it is constructed.
-      initial_.push_back(group.params().empty() ? StockState()
-                                                : get_state(*optimizer_, group.params()[0]));
     }
     optimizer_->state().clear();
   }
@@ -145,14 +147,7 @@ class ChunkedRule final : public UpdateRule {
     optimizer_->param_groups()[group].set_options(options.clone());
     if (states_[group].empty()) return {};
     const auto zero = [this] { return at::zeros({1}, offloader_.home()); };
-    const at::Tensor values = zero();
-    return step(group, values, zero(), first_state(group, values));
-  }
-
-  StockState first_state(std::size_t group, const at::Tensor& values) const {
-    StockState state = initial_[group];
-    for (auto& [name, moment] : state.moments) moment = at::full_like(values, moment.item());
-    return state;
+    return step(group, zero(), zero(), {});
   }
 
   // The chunk has the parameter, its sum, and the moments that `wanted` names.
@@ -162,8 +157,8 @@ class ChunkedRule final : public UpdateRule {
     auto next = chunk.tensors.begin() + 2;
     for (const auto& [name, moment] : wanted.moments) own.moments[name] = *next++;
     kernels::cast(chunk.tensors[1], chunk.tensors[1], task.scale);
-    const StockState after = step(group, chunk.tensors[0], chunk.tensors[1],
-                                  task.is_first ? first_state(group, chunk.tensors[0]) : own);
+    const StockState after =
+        step(group, chunk.tensors[0], chunk.tensors[1], task.is_first ? StockState() : own);
     for (const auto& [name, moment] : own.moments) moment.copy_(after.moments.at(name));
     if (chunk.is_last) task.state->step = after.step;
   }
@@ -184,7 +179,6 @@ class ChunkedRule final : public UpdateRule {
   std::unique_ptr<optim::Optimizer> optimizer_;
   Offloader& offloader_;
   std::vector<std::vector<State>> states_;
-  std::vector<StockState> initial_;  // By group.
 };
 
 }  // namespace
@@ -193,6 +187,11 @@ std::unique_ptr<UpdateRule> make_torch_rule(std::unique_ptr<optim::Optimizer> op
                                             Offloader& offloader) {
   if (offloader.works_in_place())
     return std::make_unique<InPlaceRule>(std::move(optimizer), offloader);
+  if (!is_stock(*optimizer)) {
+    throw Error(
+        "this offload policy steps a part of the model at a time, which only SGD, Adam, AdamW, "
+        "RMSprop and Adagrad are known to allow. Use one of those, or a plain CPUOffloadPolicy");
+  }
   return std::make_unique<ChunkedRule>(std::move(optimizer), offloader);
 }
 

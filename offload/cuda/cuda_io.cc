@@ -58,6 +58,8 @@ bool pin_pages(void* data, std::size_t bytes) {
 }
 
 void unpin_pages(void* data) {
+  // libtorch does not track this memory, so a copy may still be on its way.
+  cudaDeviceSynchronize();
   if (cudaHostUnregister(data) != cudaSuccess) cudaGetLastError();
 }
 
@@ -79,10 +81,12 @@ std::string transfer_by_gds(IoCall call, const File& file, std::span<char> devic
   }
   const absl::Cleanup deregister = [handle] { kCuFile.deregister_handle(handle); };
   while (!device_bytes.empty()) {
-    const ssize_t count =
-        call == IoCall::kRead
-            ? kCuFile.read(handle, device_bytes.data(), device_bytes.size(), offset, 0)
-            : kCuFile.write(handle, device_bytes.data(), device_bytes.size(), offset, 0);
+    std::size_t size = device_bytes.size();
+    if (const int fault = injected_fault(call, file.path(), size))
+      return std::generic_category().message(fault);
+    const ssize_t count = call == IoCall::kRead
+                              ? kCuFile.read(handle, device_bytes.data(), size, offset, 0)
+                              : kCuFile.write(handle, device_bytes.data(), size, offset, 0);
     if (count == 0 && call == IoCall::kRead) file.fail_truncated(offset + std::ssize(device_bytes));
     if (count == -1) return std::generic_category().message(errno);
     if (count <= 0) return cufileop_status_error(static_cast<CUfileOpError>(-count));

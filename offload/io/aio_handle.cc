@@ -117,17 +117,21 @@ class TensorIo {
     const c10::impl::VirtualGuardImpl api(tensor.device().type());
     const auto ready = std::make_shared<c10::Event>(tensor.device().type());
     ready->record(api.getStream(tensor.device()));
-    const auto task = std::make_shared<std::packaged_task<void()>>(
-        [=, this, file = std::move(file),
-         stream = api.getStreamFromGlobalPool(tensor.device(), false)] {
-          const c10::InferenceMode untracked;
-          const c10::StreamGuard on_stream(stream);
-          ready->synchronize();
-          transfer_on_device(call, file, as_bytes(tensor), offset);
-        });
-    std::shared_future<void> done = task->get_future();
+    const auto promise = std::make_shared<std::promise<void>>();
+    std::shared_future<void> done = promise->get_future();
     if (!device_thread_) device_thread_ = std::make_unique<c10::ThreadPool>(1);
-    device_thread_->run([task] { std::exchange(*task, {})(); });
+    device_thread_->run([=, this, file = std::move(file),
+                         stream = api.getStreamFromGlobalPool(tensor.device(), false)] {
+      try {
+        const c10::InferenceMode untracked;
+        const c10::StreamGuard on_stream(stream);
+        ready->synchronize();
+        transfer_on_device(call, file, as_bytes(tensor), offset);
+        promise->set_value();
+      } catch (const std::exception&) {
+        promise->set_exception(std::current_exception());
+      }
+    });
     return done;
   }
 

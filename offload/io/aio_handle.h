@@ -71,10 +71,12 @@ class AioHandle {
 /// GPU tensors are staged in pinned memory.
 AioHandle aio_handle(const AioOptions& options = {});
 /// GPU tensors go straight to the disk, by GPUDirect Storage. Where that is unavailable they are
-/// staged, which is said once on standard error.
+/// staged, which is said once on standard error. cuFile takes one request at a time, and has its
+/// own settings in place of `options`.
 AioHandle gds_handle(const AioOptions& options = {});
 
-/// An uninitialised host tensor that is aligned for direct I/O. Where there is a GPU, it is pinned.
+/// An uninitialised host tensor that is aligned for direct I/O. Where there is a GPU, it is pinned,
+/// and freeing it waits for the current device.
 at::Tensor pinned_empty(at::IntArrayRef sizes, at::ScalarType dtype);
 
 }  // namespace lockstep

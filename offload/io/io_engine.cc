@@ -80,7 +80,12 @@ struct IoEngine::Block {
 IoFile::IoFile(File file, const AioOptions& options) : buffered(std::move(file)) {
   if (!options.direct()) return;
   direct = buffered.reopen(O_DIRECT);
-  if (!direct) say_buffered(buffered, errno);
+  if (direct) {
+    // Reading ahead would cache pages that direct writes are changing.
+    posix_fadvise(buffered.descriptor(), 0, 0, POSIX_FADV_RANDOM);
+  } else {
+    say_buffered(buffered, errno);
+  }
 }
 
 void check_options(const AioOptions& options) {

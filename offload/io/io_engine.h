@@ -15,15 +15,15 @@
 #include "lockstep/offload/io/aio_options.h"
 #include "lockstep/offload/io/file.h"
 
-struct io_uring;
+struct io_uring;  // NOLINT(readability-identifier-naming): liburing's.
 
 namespace lockstep::internal {
 
 // Of addresses, offsets and sizes, for direct I/O on any disk.
 inline constexpr std::int64_t kIoAlignment = 4096;
 
-// A file that is open twice. What is not aligned goes through the page cache, and as that never
-// shares a page with what is, the two do not disturb each other.
+// A file that is open twice. What is not aligned goes through the page cache, and among requests
+// that do not overlap, it never shares a page with what is.
 struct IoFile {
   IoFile(File file, const AioOptions& options);
 

@@ -102,7 +102,7 @@ TEST_F(DeviceStreamsTest, TasksRunOnTheirOwnStreamAndComputeIsTheCallers) {
        {Stream::kGather, Stream::kReduce, Stream::kFetch, Stream::kStore, Stream::kCompute}) {
     streams->run(stream, "", {}, [&] { used.push_back(device.current); });
   }
-  EXPECT_THAT(used, ElementsAre(1, 2, 3, 40));
+  EXPECT_THAT(used, ElementsAre(1, 2, 3, 4, 40));
   streams->follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
   streams->follow(Stream::kCompute, Stream::kGather, Edge::kGathered);
   // The first is the caller's new stream, which follows its old one.

@@ -21,10 +21,10 @@ using ::testing::HasSubstr;
 using Aio = ScratchTest;
 
 const std::vector<AioOptions>& backends() {
-  static const std::vector<AioOptions> kAll = {
+  static const std::vector<AioOptions> all = {
       AioOptions(), AioOptions().block_size(4096).queue_depth(3).parallelism(2),
       AioOptions().block_size(8192).io_uring(false), AioOptions().direct(false).queue_depth(1)};
-  return kAll;
+  return all;
 }
 
 // In a process of its own, on the test's device. Returns what it printed.

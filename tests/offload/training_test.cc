@@ -28,7 +28,7 @@ class Offloaded : public ScratchTest, public ::testing::WithParamInterface<Mode>
         options.offload(CPUOffloadPolicy().optimizer_only(mode == Mode::kCpuState));
       } else {
         options.offload(NVMeOffloadPolicy(folder_ / "swap")
-                            .optimizer_only(mode == Mode::kNvmeState)
+                            .shards_in_host_memory(mode == Mode::kNvmeState)
                             .host_budget_bytes(kBudget));
       }
       more(options);
@@ -160,6 +160,31 @@ TEST_P(Offloaded, SavesAndResumesWithoutItsSwapFolder) {
       EXPECT_LE(run.twins.sharded.stats().staging_bytes, kBudget);
     });
   }
+}
+
+TEST_P(Offloaded, StateThatWasNeverMadeResumesInMemory) {
+  once_on_ranks(2, [&](const World& world) {
+    TrainingRun(world, wide, OptimizerKind::kAdagrad, offload())
+        .checkpointer.save(folder_ / "saved");
+    TrainingRun in_memory(world, wide, OptimizerKind::kAdagrad);
+    in_memory.checkpointer.load(folder_ / "saved");
+    in_memory.train_to(2);
+    in_memory.expect_reference();
+  });
+}
+
+TEST_P(Offloaded, AnUnknownOptimizerIsNotSteppedInParts) {
+  struct Counting : torch::optim::AdamW {
+    using AdamW::AdamW;
+  };
+  once_on_ranks(1, [&](const World& world) {
+    const Twins twins = make_twins(world, wide, offload());
+    const auto wrap = [&] {
+      Optimizer::wrap<Counting>(twins.sharded, torch::optim::AdamWOptions());
+    };
+    EXPECT_EQ(::testing::Value(wrap, throws("a part of the model at a time")),
+              GetParam() != Mode::kCpu);
+  });
 }
 
 // NCCL takes only the device's memory. A CPU can show that it is given no offloaded memory, and

@@ -18,7 +18,7 @@ constexpr std::int64_t kWidth = 8;
 struct Container : nn::Module {
   template <typename Holder>
   Holder add(const std::string& name, Holder holder) {
-    return register_module(name, holder);
+    return register_module(name, std::move(holder));
   }
   nn::Linear linear(const std::string& name, std::int64_t width = kWidth) {
     return add(name, nn::Linear(width, width));

@@ -78,9 +78,9 @@ World init_for_test(const WorldSetup& setup) {
   });
 }
 
-std::vector<Outcome> launch_world(const Launch& options, const RankBody& body,
+std::vector<Outcome> launch_world(const Launch& launch, const RankBody& body,
                                   const WorldSetup& setup) {
-  return launch(options, [&](int /*rank*/) { body(init_for_test(setup)); });
+  return testing::launch(launch, [&](int /*rank*/) { body(init_for_test(setup)); });
 }
 
 void on_ranks(int ranks, const RankBody& body) {

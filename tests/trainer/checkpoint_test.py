@@ -15,7 +15,7 @@ from trainer_job import SMALL_MODEL, TRAIN, column, read_metrics, run_ranks, tra
 UNEVEN = (
     "--data=a,b,c --deal=files --seq_len=8 --batch_size=2 --accumulate=2 --epochs=2 --val_data=b "
     "--lr=0.003 --schedule=cosine --warmup_steps=2 --dropout=0.1"
-).split()
+)
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def untimed(metrics):
     ],
 )
 def test_resuming_gives_the_same_bits(folder, flags):
-    flags = [*UNEVEN, *flags.split()]
+    flags = [*UNEVEN.split(), *flags.split()]
     whole, _ = train(folder, 2, *flags, "--output=whole", "--save_every=1")
     assert column(whole, "active_ranks") == [2, 2, 1, 1, 1] * 2
     # While both ranks train, after rank 0 has joined, and between epochs.

@@ -20,11 +20,22 @@ class Flags {
 
   // A flag that is given overwrites `value`, which must outlive parse().
   void add_integer(std::string name, std::string help, int least, int most, int& value);
+  void add_text(std::string name, std::string placeholder, std::string help, std::string& value);
+  // It may be given several times.
+  void add_list(std::string name, std::string placeholder, std::string help,
+                std::vector<std::string>& values);
+  void add_choice(std::string name, const std::vector<std::string>& choices,
+                  const std::string& help, std::string& value);
+  // Such as 80GiB or 512MiB.
+  void add_bytes(std::string name, std::string help, double& value);
   void add_duration(std::string name, std::string help, absl::Duration& value);
 
   // Reads flags up to "--" or the first other word, and returns the rest. For --help, prints the
   // help and returns nothing. Throws CommandError.
   std::optional<Arguments> parse(Arguments arguments) const;
+
+  // The same, for a command that takes one folder, before or after its flags.
+  std::optional<std::string> parse_with_folder(Arguments arguments) const;
 
   CommandError usage_error(std::string_view problem) const;
 

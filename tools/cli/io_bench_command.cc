@@ -1,4 +1,4 @@
-#include "lockstep/tools/cli/io_bench_command.h"
+#include "lockstep/tools/cli/commands.h"
 
 #include <algorithm>
 #include <chrono>
@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "lockstep/collectives/error.h"
 #include "lockstep/offload/io/swap_file.h"
 #include "lockstep/offload/memory.h"
 #include "lockstep/tools/cli/flags.h"
@@ -96,16 +95,8 @@ int io_bench_command(Arguments arguments) {
   int size_mib = 1024;
   Flags flags("io-bench", kHelp);
   flags.add_integer("--size_mib", "The file's size (default: 1024)", 1, 1 << 30, size_mib);
-  const std::optional<Arguments> folder = flags.parse(arguments);
-  if (!folder) return 0;
-  if (folder->empty() || folder->front().empty()) throw flags.usage_error("there is no folder");
-  const std::optional<Arguments> rest = flags.parse(folder->subspan(1));
-  if (!rest) return 0;
-  if (!rest->empty()) throw flags.usage_error("give one folder");
-  try {
-    sweep(Bench(folder->front(), size_mib * kMib));
-  } catch (const Error& error) {
-    throw CommandError(error.what_without_backtrace());
+  if (const std::optional<std::string> folder = flags.parse_with_folder(arguments)) {
+    sweep(Bench(*folder, size_mib * kMib));
   }
   return 0;
 }

@@ -13,7 +13,6 @@
 #include "lockstep/tools/cli/output_relay.h"
 #include "lockstep/tools/cli/posix.h"
 #include "lockstep/tools/cli/signals.h"
-#include "lockstep/tools/cli/supervisor.h"
 
 namespace lockstep::internal::cli {
 namespace {
@@ -23,19 +22,26 @@ struct Ranks {
   std::vector<ProcessOutput> outputs;
 };
 
+std::shared_ptr<LogFile> open_log(const LaunchOptions& options, const std::string& name) {
+  if (options.log_dir.empty()) return nullptr;
+  return std::make_shared<LogFile>(options.log_dir, name, options.attempt, options.ranks);
+}
+
 Ranks start_ranks(ProcessTree& tree, Arguments command,
-                  std::span<const EnvironmentChanges> environments) {
+                  std::span<const EnvironmentChanges> environments, const LaunchOptions& options) {
   const FileDescriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "open /dev/null"));
   Ranks ranks;
-  for (size_t rank = 0; rank < environments.size(); ++rank) {
+  for (int i = 0; i < std::ssize(environments); ++i) {
+    const int rank = options.first_rank + i;
+    const auto log = open_log(options, absl::StrCat("rank-", rank));
     // Ranks are not the terminal's foreground group, so reading it would suspend them.
     const int in = rank == 0 && isatty(STDIN_FILENO) == 0 ? STDIN_FILENO : nothing.get();
     Pipe out;
     Pipe err;
     ranks.pids.push_back(
-        tree.start(command, environments[rank], {in, out.writer.get(), err.writer.get()}));
+        tree.start(command, environments[i], {in, out.writer.get(), err.writer.get()}));
     ranks.outputs.push_back(
-        {absl::StrCat("[rank ", rank, "] "), std::move(out.reader), std::move(err.reader)});
+        {absl::StrCat("[rank ", rank, "] "), std::move(out.reader), std::move(err.reader), log});
   }
   return ranks;
 }
@@ -53,9 +59,10 @@ void finish_writing(const std::future<void>& writing, const SignalQueue& signals
 
 }  // namespace
 
-int launch(Arguments command, std::span<const EnvironmentChanges> environments,
-           absl::Duration kill_after) {
+Outcome launch(Arguments command, std::span<const EnvironmentChanges> environments,
+               const LaunchOptions& options) {
   open_standard_streams();
+  const auto own_log = open_log(options, absl::StrCat("launcher-", options.first_rank));
   const SignalQueue signals;
   // Writing has a thread of its own, so that a stalled reader cannot hold up a signal.
   std::future<void> relaying;
@@ -63,20 +70,22 @@ int launch(Arguments command, std::span<const EnvironmentChanges> environments,
   {
     FileDescriptor relay_lifeline;  // Closes after the tree has gone.
     ProcessTree tree;
-    Ranks ranks = start_ranks(tree, command, environments);
+    Ranks ranks = start_ranks(tree, command, environments, options);
     Pipe done;
     relay_lifeline = std::move(done.writer);
     relaying = std::async(std::launch::async, relay_output, std::move(ranks.outputs),
                           std::move(done.reader));
-    outcome = supervise(tree, ranks.pids, signals, kill_after);
+    outcome = supervise(tree, ranks.pids, options.first_rank, signals, options.kill_after);
   }
   const auto last_words = [&] {
     relaying.wait();
     if (outcome.explanation.empty()) return;
-    write_all(STDERR_FILENO, absl::StrCat("lockstep: ", outcome.explanation, "\n"));
+    const std::string line = absl::StrCat("lockstep: ", outcome.explanation, "\n");
+    if (own_log) own_log->write(line);
+    write_all(STDERR_FILENO, line);
   };
   finish_writing(std::async(std::launch::async, last_words), signals, outcome);
-  return outcome.exit_code;
+  return outcome;
 }
 
 }  // namespace lockstep::internal::cli

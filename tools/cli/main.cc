@@ -1,3 +1,5 @@
+#include <c10/util/Exception.h>
+
 #include <algorithm>
 #include <array>
 #include <exception>
@@ -7,9 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "lockstep/tools/cli/command.h"
-#include "lockstep/tools/cli/io_bench_command.h"
-#include "lockstep/tools/cli/run_command.h"
+#include "lockstep/tools/cli/commands.h"
 
 namespace lockstep::internal::cli {
 namespace {
@@ -17,6 +17,11 @@ namespace {
 constexpr std::array kCommands = {
     Command{"run", "Start a program's ranks on this host", run_command},
     Command{"io-bench", "Find the I/O options that suit a disk", io_bench_command},
+    Command{"plan", "Recommend a recipe for a model and some GPUs", plan_command},
+    Command{"sbatch", "Write a Slurm job script", sbatch_command},
+    Command{"k8s", "Write a Kubeflow PyTorchJob or MPIJob", k8s_command},
+    Command{"doctor", "Check this host, or under a launcher the whole job", doctor_command},
+    Command{"logs", "Find the first real error in a job's logs", logs_command},
 };
 
 std::string usage() {
@@ -53,7 +58,10 @@ int main(int argc, char** argv) {
   try {
     return cli::dispatch(std::vector<std::string>(argv + 1, argv + argc));
   } catch (const std::exception& error) {
-    std::cerr << absl::StrCat("lockstep: ", error.what(), "\n");
+    const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+    std::cerr << absl::StrCat(
+        "lockstep: ", torch_error != nullptr ? torch_error->what_without_backtrace() : error.what(),
+        "\n");
     const auto* command_error = dynamic_cast<const cli::CommandError*>(&error);
     return command_error != nullptr ? command_error->exit_code() : 1;
   }

@@ -22,11 +22,12 @@ bool same_file(int a, int b) {
 // One pipe's way to one of our standard streams.
 class Route {
  public:
-  Route(FileDescriptor pipe, const std::string& label, LineLabeler& labeler, int destination)
+  Route(FileDescriptor pipe, const ProcessOutput& process, LineLabeler& labeler, int destination)
       : pipe_(std::move(pipe)),
         labeler_(&labeler),
-        source_(labeler.add_source(label)),
-        destination_(destination) {}
+        source_(labeler.add_source(process.label)),
+        destination_(destination),
+        log_(process.log) {}
 
   int pipe() const { return pipe_.get(); }
 
@@ -34,6 +35,7 @@ class Route {
     std::array<char, 1 << 16> buffer;
     const ssize_t size = read(pipe_.get(), buffer.data(), buffer.size());
     if (size > 0) {
+      if (log_) log_->write(std::string_view(buffer.data(), size), destination_);
       write_all(destination_, labeler_->feed(source_, std::string_view(buffer.data(), size)));
     } else {
       finish();
@@ -50,6 +52,7 @@ class Route {
   LineLabeler* labeler_;
   size_t source_;
   int destination_;
+  std::shared_ptr<LogFile> log_;
 };
 
 }  // namespace
@@ -62,8 +65,8 @@ void relay_output(std::vector<ProcessOutput> processes, FileDescriptor done) {
       same_file(STDOUT_FILENO, STDERR_FILENO) ? out_labeler : separate_labeler;
   std::vector<Route> routes;
   for (ProcessOutput& process : processes) {
-    routes.emplace_back(std::move(process.out), process.label, out_labeler, STDOUT_FILENO);
-    routes.emplace_back(std::move(process.err), process.label, err_labeler, STDERR_FILENO);
+    routes.emplace_back(std::move(process.out), process, out_labeler, STDOUT_FILENO);
+    routes.emplace_back(std::move(process.err), process, err_labeler, STDERR_FILENO);
   }
 
   std::vector<pollfd> watched(routes.size() + 1,

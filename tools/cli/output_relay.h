@@ -1,8 +1,10 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <vector>
 
+#include "lockstep/tools/cli/log_file.h"
 #include "lockstep/tools/cli/posix.h"
 
 namespace lockstep::internal::cli {
@@ -12,6 +14,7 @@ struct ProcessOutput {
   std::string label;
   FileDescriptor out;
   FileDescriptor err;
+  std::shared_ptr<LogFile> log;  // If set, it gets both too.
 };
 
 // Copies labelled lines to this process's standard output and error. Returns when `done` is at its

@@ -32,9 +32,10 @@ std::string name_ranks(const std::set<int>& ranks) {
 
 class Supervisor {
  public:
-  Supervisor(ProcessTree& tree, std::span<const pid_t> ranks, absl::Duration kill_after)
+  Supervisor(ProcessTree& tree, std::span<const pid_t> ranks, int first_rank,
+             absl::Duration kill_after)
       : tree_(tree), kill_after_(kill_after) {
-    for (int rank = 0; rank < std::ssize(ranks); ++rank) running_[ranks[rank]] = rank;
+    for (int rank = 0; rank < std::ssize(ranks); ++rank) running_[ranks[rank]] = first_rank + rank;
   }
 
   Outcome run(const SignalQueue& signals) {
@@ -72,6 +73,11 @@ class Supervisor {
     const int rank = running_.extract(exit.pid).mapped();
     if (exit.status == 0) return;
     all_succeeded_ = false;
+    // An exception that nothing catches ends in SIGABRT, and may be no more than a peer's news.
+    if (phase_ <= Phase::kReporting && WIFSIGNALED(exit.status) &&
+        WTERMSIG(exit.status) != SIGABRT) {
+      ++outcome_.ranks_killed;
+    }
     switch (phase_) {
       case Phase::kRunning:
         outcome_.exit_code = WIFEXITED(exit.status) ? WEXITSTATUS(exit.status)
@@ -142,9 +148,9 @@ class Supervisor {
 
 }  // namespace
 
-Outcome supervise(ProcessTree& tree, std::span<const pid_t> ranks, const SignalQueue& signals,
-                  absl::Duration kill_after) {
-  return Supervisor(tree, ranks, kill_after).run(signals);
+Outcome supervise(ProcessTree& tree, std::span<const pid_t> ranks, int first_rank,
+                  const SignalQueue& signals, absl::Duration kill_after) {
+  return Supervisor(tree, ranks, first_rank, kill_after).run(signals);
 }
 
 }  // namespace lockstep::internal::cli

@@ -14,13 +14,14 @@ namespace lockstep::internal::cli {
 struct Outcome {
   int exit_code = 0;         // As a shell reports it: 128 + N for signal N.
   std::string explanation;   // Empty if it ended by itself, with success.
+  int ranks_killed = 0;      // By a signal that the launcher did not send.
   bool interrupted = false;  // A signal asked the launcher to stop.
 };
 
 // Passes signals on until every rank has ended. When one fails, the others get a moment to report
 // their own errors, and then SIGTERM. Any request to stop is followed by SIGKILL `kill_after`
 // later, or at a second Ctrl-C.
-Outcome supervise(ProcessTree& tree, std::span<const pid_t> ranks, const SignalQueue& signals,
-                  absl::Duration kill_after);
+Outcome supervise(ProcessTree& tree, std::span<const pid_t> ranks, int first_rank,
+                  const SignalQueue& signals, absl::Duration kill_after);
 
 }  // namespace lockstep::internal::cli

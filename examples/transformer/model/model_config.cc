@@ -204,6 +204,10 @@ void ModelConfig::set_dropout(double rate) {
   }
 }
 
+bool is_preset(const std::string& name) {
+  return std::ranges::count(kPresets, name, &Preset::name) > 0;
+}
+
 ModelConfig find_model_config(const std::string& name) {
   const auto* preset = std::ranges::find(kPresets, name, &Preset::name);
   std::error_code error;

@@ -27,6 +27,8 @@ struct ModelConfig {
   void set_dropout(double rate);
 };
 
+bool is_preset(const std::string& name);
+
 /// Returns the preset of that name, or reads a Hugging Face config.json or folder at that path.
 /// Settings that the file leaves out take transformers' defaults. Throws on any that the model does
 /// not implement.

@@ -7,7 +7,7 @@
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
 #include "lockstep/collectives/control/tree.h"
-#include "lockstep/collectives/placement.h"
+#include "lockstep/collectives/launch/placement.h"
 
 namespace lockstep::internal {
 

@@ -1,0 +1,1 @@
+from jobs import expected  # noqa: F401

@@ -1,0 +1,141 @@
+"""What `lockstep k8s` and `lockstep sbatch` write."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import yaml
+from jobs import LOCKSTEP, run
+
+HOSTILE = [
+    "a b",
+    "it's",
+    '"x"',
+    "$HOME",
+    "$(PATH)",
+    "$$",
+    "`id`",
+    "a\nb: c",
+    ":",
+    "-np",
+    "#",
+    "\\",
+    "",
+    "yes",
+    "007",
+    "é😀\x7f\x85\u2028\r",
+]
+
+# The fields of kubeflow/mpi-operator's v2beta1 swagger.json that the manifest may use.
+MPIJOB_SPEC = {
+    "launcherCreationPolicy": str,
+    "mpiReplicaSpecs": dict,
+    "runPolicy": dict,
+    "slotsPerWorker": int,
+}
+MPIJOB_RUN_POLICY = {"activeDeadlineSeconds": int, "backoffLimit": int, "cleanPodPolicy": str}
+MPIJOB_REPLICA = {"replicas": int, "restartPolicy": str, "template": dict}
+
+
+def manifest(folder, kind, *flags):
+    command = [
+        LOCKSTEP,
+        "k8s",
+        f"--kind={kind}",
+        "--image=example/a:1",
+        "--nodes=3",
+        "--nproc=2",
+        *flags,
+    ]
+    return yaml.safe_load(run([*command, "--", "printf", "%s\\0", *HOSTILE], folder))
+
+
+def replicas(job):
+    return job["spec"].get("pytorchReplicaSpecs") or job["spec"]["mpiReplicaSpecs"]
+
+
+def command_of(replica):
+    """As the kubelet expands it."""
+    words = replica["template"]["spec"]["containers"][0]["command"]
+    return [
+        re.sub(r"\$\$|\$\(\w+\)", lambda found: "$" if found[0] == "$$" else "expanded", word)
+        for word in words
+    ]
+
+
+def test_arguments_stay_text(tmp_path):
+    pytorch = replicas(manifest(tmp_path, "pytorchjob"))
+    assert (pytorch["Master"]["replicas"], pytorch["Worker"]["replicas"]) == (1, 2)
+    words = command_of(pytorch["Worker"])
+    assert words[:4] == ["lockstep", "run", "--nnodes=3", "--nproc=2"]
+    assert words[words.index("--") + 3 :] == HOSTILE
+
+    words = command_of(replicas(manifest(tmp_path, "mpijob", "--name=job"))["Launcher"])
+    assert "MASTER_ADDR=job-worker-0.job" in words
+    printed = subprocess.run(words[words.index("sh") :], check=True, capture_output=True).stdout
+    assert printed.decode().split("\0")[:-1] == HOSTILE
+
+
+def assert_has_types(value, types):
+    assert {name: type(field) for name, field in value.items()}.items() <= types.items()
+
+
+def test_an_mpijob_has_only_the_operators_fields(tmp_path):
+    job = manifest(tmp_path, "mpijob")
+    assert (job["apiVersion"], job["kind"]) == ("kubeflow.org/v2beta1", "MPIJob")
+    assert_has_types(job["spec"], MPIJOB_SPEC)
+    assert_has_types(job["spec"]["runPolicy"], MPIJOB_RUN_POLICY)
+    assert list(replicas(job)) == ["Launcher", "Worker"]
+    for replica in replicas(job).values():
+        assert_has_types(replica, MPIJOB_REPLICA)
+
+
+@pytest.mark.parametrize("kind", ["pytorchjob", "mpijob"])
+@pytest.mark.parametrize("flags", ["--gpus=0", "--claim=shared --max_restarts=2"])
+def test_published_schemas(tmp_path, kind, flags):
+    packages = os.environ.get("LOCKSTEP_TEST_SCHEMAS") or pytest.skip(
+        "the schemas are not installed"
+    )
+
+    def errors_in(job):
+        script = os.path.join(os.path.dirname(__file__), "validate_manifest.py")
+        env = {"PYTHONPATH": packages}
+        return subprocess.run(
+            [sys.executable, "-B", script],
+            input=json.dumps(job),
+            env=env,
+            text=True,
+            capture_output=True,
+            check=False,
+        ).stderr
+
+    job = manifest(tmp_path, kind, *flags.split())
+    assert errors_in(job) == ""
+    replicas(job)["Worker"]["template"]["spec"]["container"] = []
+    assert "container" in errors_in(job)
+    if kind == "pytorchjob":
+        job["spec"]["nprocPerNode"] = 2
+        assert "nprocPerNode" in errors_in(job)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("k8s --image=a --nodes=1 --nproc=1 --name=No_Good true", "--name must be"),
+        ("k8s --nodes=1 --nproc=1 true", "--image"),
+        ("k8s --kind=job true", "one of pytorchjob, mpijob"),
+        ("sbatch --nodes=1 --nproc=1 --name=a\n#SBATCH true", "cannot hold a line break"),
+        ("sbatch --nodes=1 --nproc=1 --sbatch=qos true", "--sbatch needs --OPTION"),
+        ("sbatch --nodes=1 --nproc=1 --time=1m true", "less than --time"),
+        ("sbatch --nodes=1 --nproc=1", "no program"),
+        ("run --nproc=1 --nnodes=2 --master_addr=a true", "needs a --node_rank from 0 to 1"),
+        ("run --nproc=1 --nnodes=2 --node_rank=1 true", "needs --master_addr"),
+        ("run --nproc=2 --min_nproc=1 true", "--min_nproc needs --max_restarts"),
+    ],
+)
+def test_bad_arguments_get_one_line(tmp_path, arguments, message):
+    (line,) = run([LOCKSTEP, *arguments.split(" ")], tmp_path, 2).splitlines()
+    assert message in line
