@@ -2,6 +2,7 @@
 #pragma once
 
 #include "lockstep/collectives/mesh.h"              // IWYU pragma: export
+#include "lockstep/collectives/profiler.h"          // IWYU pragma: export
 #include "lockstep/collectives/world.h"             // IWYU pragma: export
 #include "lockstep/fsdp/broadcast.h"                // IWYU pragma: export
 #include "lockstep/fsdp/checkpoint/checkpointer.h"  // IWYU pragma: export

@@ -1,7 +1,8 @@
 """Compares the trainer's step time and memory with PyTorch's, on the same GPT-2 and mock data.
 
 The peers are FSDP2, DDP and the floor: forward and backward alone, with no optimizer and no
-exchange of gradients. The defaults are GPT-2 124M in fp32 with AdamW.
+exchange of gradients. `gloo` is Lockstep on Gloo, and `deepspeed` is ZeRO-3.
+The defaults are GPT-2 124M in fp32 with AdamW.
 """
 
 import argparse
@@ -23,9 +24,13 @@ HEAD_WIDTH = 64
 
 @dataclasses.dataclass
 class Result:
-    peak_bytes: int
     # One per round.
+    peak_bytes: list[int] = dataclasses.field(default_factory=list)
     step_seconds: list[float] = dataclasses.field(default_factory=list)
+
+    def mebibytes(self) -> float:
+        """Zero if the memory was not measured."""
+        return statistics.median(self.peak_bytes or [0]) / 2**20
 
 
 def positive(text: str) -> int:
@@ -57,7 +62,17 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         "--precision", choices=["fp32", "bf16"], default="fp32", help="of parameters in compute"
     )
     parser.add_argument("--clip", type=float, default=0, help="gradient norm limit; 0 is off")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="which to run")
+    parser.add_argument(
+        "--peers",
+        nargs="+",
+        choices=[*PEERS, "gloo", "deepspeed"],
+        default=PEERS,
+        help="which to run",
+    )
+    parser.add_argument("--deepspeed", default=sys.executable, help="a Python that has DeepSpeed")
+    parser.add_argument(
+        "--memory_of", nargs="*", default=[OURS, *PEERS], help="whose memory to measure"
+    )
     parser.add_argument(
         "--trainer_flag",
         action="append",
@@ -96,25 +111,28 @@ def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
     commands = {OURS: [os.environ["TRAIN"], "--data=mock", *work, *transport, *flags.trainer_flag]}
     peer_program = str(Path(__file__).with_name("torch_train.py"))
     for peer in flags.peers:
-        commands[peer] = [sys.executable, "-B", peer_program, peer, flags.device, *work]
+        python = flags.deepspeed if peer == "deepspeed" else sys.executable
+        commands[peer] = [python, "-B", peer_program, peer, flags.device, *work]
+    if "gloo" in flags.peers:
+        commands["gloo"] = [*commands[OURS], "--transport=gloo"]
     return {
         name: Job(command, flags.ranks, flags.threads, flags.device)
         for name, command in commands.items()
     }
 
 
-def measure(jobs: Mapping[str, Job], rounds: int, steps: int) -> dict[str, Result]:
-    results = {}
-    for name, job in jobs.items():
-        results[name] = Result(job.peak_bytes())
-        print(f"memory   {name:9}{results[name].peak_bytes / 2**20:8.0f} MiB", flush=True)
+def measure(jobs: Mapping[str, Job], flags: argparse.Namespace) -> dict[str, Result]:
+    results = {name: Result() for name in jobs}
     # Engines take turns, in an order that flips, so that a machine's drift favours none.
     order = list(jobs)
-    for number in range(1, rounds + 1):
+    for number in range(1, flags.rounds + 1):
         for name in order:
-            seconds = jobs[name].step_seconds(steps)
+            seconds = jobs[name].step_seconds(flags.steps)
             results[name].step_seconds.append(seconds)
-            print(f"round {number:<3}{name:9}{seconds:8.3f} s", flush=True)
+            print(f"round {number:<3}{name:10}{seconds:8.3f} s", flush=True)
+            if name in flags.memory_of:
+                results[name].peak_bytes.append(peak := jobs[name].peak_bytes())
+                print(f"round {number:<3}{name:10}{peak / 2**20:8.0f} MiB", flush=True)
         order.reverse()
     return results
 
@@ -129,14 +147,15 @@ def format_table(results: Mapping[str, Result]) -> str:
     for name, result in results.items():
         pairs = zip(result.step_seconds, ours.step_seconds, strict=True)
         speeds = [theirs / own for theirs, own in pairs]
+        peak = result.mebibytes()
         ratios = [
             f"{statistics.median(speeds):.2f}x ({min(speeds):.2f} to {max(speeds):.2f})",
-            f"{ours.peak_bytes / result.peak_bytes:.2f}x",
+            f"{ours.mebibytes() / peak:.2f}x" if peak and ours.peak_bytes else "",
         ]
         cells = [
             name,
             f"{statistics.median(result.step_seconds):.3f}",
-            f"{result.peak_bytes / 2**20:.0f}",
+            f"{peak:.0f}" if peak else "",
             *(["", ""] if name == OURS else ratios),
         ]
         lines.append(f"| {' | '.join(cells)} |")
@@ -148,7 +167,7 @@ def main(arguments: Sequence[str]) -> None:
     print(", ".join(f"{name}={value}" for name, value in vars(flags).items()), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            results = measure(make_jobs(flags, Path(folder)), flags.rounds, flags.steps)
+            results = measure(make_jobs(flags, Path(folder)), flags)
         except JobError as error:
             sys.exit(str(error))
     print(f"\n{format_table(results)}")

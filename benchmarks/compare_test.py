@@ -6,6 +6,7 @@ from pathlib import Path
 
 import compare
 import pytest
+import targets
 from measure import Job, proportional_bytes
 
 TINY = ["--layers=1", "--width=64", "--vocab=64", "--seq_len=8", "--steps=1", "--rounds=1"]
@@ -13,11 +14,16 @@ TINY = ["--layers=1", "--width=64", "--vocab=64", "--seq_len=8", "--steps=1", "-
 
 def test_speed_is_the_median_of_the_rounds_ratios() -> None:
     results = {
-        "lockstep": compare.Result(100 << 20, [1, 2, 4]),
-        "fsdp2": compare.Result(400 << 20, [3, 10, 8]),
+        "lockstep": compare.Result([100 << 20], [1, 2, 4]),
+        "fsdp2": compare.Result([400 << 20], [3, 10, 8]),
     }
     last_row = compare.format_table(results).splitlines()[-1]
     assert last_row == "| fsdp2 | 8.000 | 400 | 3.00x (2.00 to 5.00) | 0.25x |"
+
+
+def test_a_target_is_judged_by_the_median() -> None:
+    assert str(targets.Row("w", "f", [1, 1.9, 9], "it", least=2)).endswith("2: **missed** |")
+    assert str(targets.Row("w", "f", [1, 1.9, 9], "it", most=2)).endswith("2: met |")
 
 
 def test_shared_pages_count_once() -> None:

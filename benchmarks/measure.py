@@ -1,5 +1,7 @@
 """Runs the ranks of any engine in the same way, and measures them from outside."""
 
+import copy
+import dataclasses
 import json
 import os
 import socket
@@ -17,6 +19,15 @@ WARMUP_STEPS = 2
 
 class JobError(Exception):
     """A job cannot be measured. If a rank failed, the message has every rank's output."""
+
+
+@dataclasses.dataclass
+class Hosts:
+    """A network namespace per rank."""
+
+    namespaces: Sequence[str]
+    master_address: str
+    interface: str
 
 
 def _free_port() -> int:
@@ -50,6 +61,7 @@ class Job:
     def __init__(self, command: Sequence[str], ranks: int, threads: int, device: str) -> None:
         self._command = command
         self._ranks = ranks
+        self._namespaces: Sequence[str] = ()
         self._on_gpu = device == "cuda"
         self._env = {
             **os.environ,
@@ -64,6 +76,17 @@ class Job:
         if not self._on_gpu:
             # The trainer would pick a GPU by itself.
             self._env["CUDA_VISIBLE_DEVICES"] = ""
+
+    def on(self, hosts: Hosts) -> "Job":
+        """The same job, with each rank on a host of its own."""
+        job = copy.copy(self)
+        job._namespaces = hosts.namespaces
+        job._env = self._env | {
+            "LOCAL_WORLD_SIZE": "1",
+            "MASTER_ADDR": hosts.master_address,
+            "GLOO_SOCKET_IFNAME": hosts.interface,
+        }
+        return job
 
     def step_seconds(self, steps: int) -> float:
         """The median of `steps` steps after warm-up."""
@@ -97,8 +120,9 @@ class Job:
             job_env = {**self._env, "MASTER_PORT": str(_free_port())}
             processes = []
             for rank in range(self._ranks):
-                env = {**job_env, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-                process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
+                host = ["ip", "netns", "exec", self._namespaces[rank]] if self._namespaces else []
+                env = {**job_env, "RANK": str(rank), "LOCAL_RANK": str(0 if host else rank)}
+                process = subprocess.Popen([*host, *command], env=env, stdout=output, stderr=output)
                 processes.append(stack.enter_context(process))
                 stack.callback(process.kill)
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -14,10 +15,13 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch_gpt2 import Gpt2, Shape
 
+# From a batch of tokens to its loss.
+Step = Callable[[torch.Tensor], torch.Tensor]
+
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", choices=["fsdp2", "ddp", "floor"])
+    parser.add_argument("engine", choices=["fsdp2", "ddp", "floor", "deepspeed"])
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     for name in ["model", "metrics"]:
@@ -49,35 +53,65 @@ def make_optimizer(model: nn.Module, lr: float, weight_decay: float) -> torch.op
     return torch.optim.AdamW(groups, lr, fused=True)
 
 
-def forward_and_backward(model: nn.Module, tokens: torch.Tensor, autocast: bool) -> torch.Tensor:
+def forward(model: nn.Module, tokens: torch.Tensor, autocast: bool) -> torch.Tensor:
     with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
         logits = model(tokens[:, :-1])
-    loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
-    del logits  # Backward does not need them.
-    torch.autograd.backward(loss)
-    return loss.detach()
+    return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+
+
+def torch_step(model: Gpt2, flags: argparse.Namespace, device: torch.device) -> Step:
+    bf16 = flags.precision == "bf16"
+    wrapped = parallelize(model, flags.engine, device, bf16)
+    optimizer = make_optimizer(wrapped, flags.lr, flags.weight_decay)
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        loss = forward(wrapped, tokens, autocast=bf16 and flags.engine != "fsdp2")
+        torch.autograd.backward(loss)
+        if flags.engine != "floor":
+            if flags.clip > 0:
+                nn.utils.clip_grad_norm_(wrapped.parameters(), flags.clip)
+            optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def deepspeed_step(model: Gpt2, flags: argparse.Namespace) -> Step:
+    import deepspeed
+
+    config = {
+        "train_micro_batch_size_per_gpu": flags.batch_size,
+        "zero_optimization": {"stage": 3},
+        "gradient_clipping": flags.clip,
+        "bf16": {"enabled": flags.precision == "bf16"},
+    }
+    optimizer = make_optimizer(model, flags.lr, flags.weight_decay)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+
+    def step(tokens: torch.Tensor) -> torch.Tensor:
+        loss = forward(engine, tokens, autocast=False)
+        engine.backward(loss)
+        engine.step()
+        return loss.detach()
+
+    return step
 
 
 def train(flags: argparse.Namespace, device: torch.device) -> list[dict[str, float]]:
     config = json.loads(flags.model.read_text())
     shape = Shape(**{field.name: config[field.name] for field in dataclasses.fields(Shape)})
     torch.manual_seed(0)
-    bf16 = flags.precision == "bf16"
-    autocast = bf16 and flags.engine != "fsdp2"
-    model = parallelize(Gpt2(shape).to(device), flags.engine, device, bf16)
-    optimizer = make_optimizer(model, flags.lr, flags.weight_decay)
+    model = Gpt2(shape).to(device)
+    is_deepspeed = flags.engine == "deepspeed"
+    run_step = deepspeed_step(model, flags) if is_deepspeed else torch_step(model, flags, device)
     torch.manual_seed(1 + dist.get_rank())
 
     metrics = []
     for step in range(1, flags.steps + 1):
         start = time.perf_counter()
         tokens = torch.randint(shape.vocab_size, (flags.batch_size, flags.seq_len + 1))
-        loss_sum = forward_and_backward(model, tokens.to(device), autocast)
-        if flags.engine != "floor":
-            if flags.clip > 0:
-                nn.utils.clip_grad_norm_(model.parameters(), flags.clip)
-            optimizer.step()
-        optimizer.zero_grad()
+        loss_sum = run_step(tokens.to(device))
         # As in the trainer, a step ends when the slowest rank has reported its loss.
         dist.all_reduce(loss_sum)
         loss = loss_sum.item() / dist.get_world_size()

@@ -1,5 +1,6 @@
 #include "lockstep/collectives/device_choice.h"
 
+#include <array>
 #include <cstdlib>
 #include <string_view>
 
@@ -27,15 +28,17 @@ c10::DeviceType choose_type(const InitOptions& options, const Gpus& gpus) {
 }  // namespace
 
 std::string DeviceChoice::describe() const {
+  constexpr std::array kTransports{"shared memory or Gloo", "Gloo", "NCCL", "shared memory"};
   return absl::StrCat(device.is_cuda() ? "CUDA" : "the CPU", " with ",
-                      transport == TransportKind::kNccl ? "NCCL" : "Gloo");
+                      kTransports.at(static_cast<std::size_t>(transport)));
 }
 
 DeviceChoice choose_device(const InitOptions& options, const Placement& placement,
                            const Gpus& gpus) {
-  if (choose_type(options, gpus) == c10::kCPU) return {c10::kCPU, TransportKind::kGloo};
+  if (choose_type(options, gpus) == c10::kCPU) return {c10::kCPU, options.transport()};
 
-  const bool may_share = options.transport() == TransportKind::kGloo;
+  const bool may_share = options.transport() == TransportKind::kGloo ||
+                         options.transport() == TransportKind::kSharedMemory;
   if (!may_share && placement.local_rank >= gpus.count) {
     throw Error(absl::StrCat(
         "there are more ranks than GPUs: local rank ", placement.local_rank, " of ",
@@ -45,7 +48,7 @@ DeviceChoice choose_device(const InitOptions& options, const Placement& placemen
   }
   DeviceChoice choice{
       {c10::kCUDA, static_cast<c10::DeviceIndex>(placement.local_rank % gpus.count)},
-      may_share ? TransportKind::kGloo : TransportKind::kNccl};
+      may_share ? options.transport() : TransportKind::kNccl};
   const char* connections = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
   if (connections != nullptr && std::string_view(connections) == "1") {
     choice.warning =

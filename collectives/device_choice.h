@@ -12,7 +12,7 @@ namespace lockstep::internal {
 
 struct DeviceChoice {
   c10::Device device;
-  TransportKind transport;  // Never kAuto.
+  TransportKind transport;  // kAuto only on a CPU, where it depends on what the ranks can share.
   std::string warning{};
 
   // What all ranks must have in common, in words.

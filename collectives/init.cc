@@ -12,8 +12,11 @@
 #include "lockstep/collectives/launch/rendezvous.h"
 #include "lockstep/collectives/streams/device_streams.h"
 #include "lockstep/collectives/streams/host_streams.h"
+#include "lockstep/collectives/streams/timed_streams.h"
 #include "lockstep/collectives/transport/gloo_messenger.h"
 #include "lockstep/collectives/transport/pairwise_transport.h"
+#include "lockstep/collectives/transport/shared_segment.h"
+#include "lockstep/collectives/transport/shm_transport.h"
 #include "lockstep/collectives/transport/staged_transport.h"
 #include "lockstep/collectives/user_collectives.h"
 #include "lockstep/collectives/world_access.h"
@@ -40,45 +43,72 @@ DeviceChoice agree_on_device(Runtime& runtime, const InitOptions& options) {
   return choice;
 }
 
+// Collective. Null if the ranks are to use something else.
+std::shared_ptr<Mailboxes> open_mailboxes(Runtime& runtime, TransportKind kind,
+                                          std::chrono::milliseconds timeout) {
+  const bool insists = kind == TransportKind::kSharedMemory;
+  if (runtime.size() == 1 || !(insists || kind == TransportKind::kAuto)) return nullptr;
+  const bool are_together = runtime.placement().local_size == runtime.size();
+  if (!runtime.channel().any(are_together ? "" : "apart", "init()").empty()) {
+    if (insists) throw Error("the shared-memory transport needs all ranks on one host");
+    return nullptr;
+  }
+  SharedSegment segment = share_memory(runtime.channel(), Mailboxes::bytes_for(runtime.size()));
+  if (segment.memory) {
+    return std::make_shared<Mailboxes>(std::move(segment.memory), runtime.rank(), runtime.size(),
+                                       timeout);
+  }
+  if (insists) runtime.monitor().raise(segment.why_none);
+  if (runtime.rank() == 0) {
+    TORCH_WARN("using Gloo, which is slower than shared memory, since ", segment.why_none);
+  }
+  return nullptr;
+}
+
 using TransportFactory = decltype(Runtime::Backend::make_transport);
 
 TransportFactory transport_factory(const Rendezvous& met, const DeviceChoice& choice,
-                                   Monitor& monitor) {
+                                   Runtime& runtime) {
+  Monitor& monitor = runtime.monitor();
   const auto timeout = monitor.timeout() + kTransportPatience;
   const auto within = [store = met.store](const std::string& prefix) {
     return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
   };
+  const std::shared_ptr<Mailboxes> mailboxes = open_mailboxes(runtime, choice.transport, timeout);
   // Gloo connects every pair of ranks once, and all groups share those connections.
   std::shared_ptr<Messenger> messenger;
-  if (choice.transport == TransportKind::kGloo && met.placement.size > 1) {
+  if (!mailboxes && choice.transport != TransportKind::kNccl && met.placement.size > 1) {
     messenger = make_gloo_messenger(within("gloo"), met.placement.rank, met.placement.size,
                                     met.address, timeout);
   }
   return [=, device = choice.device, &monitor](const std::vector<int>& ranks) {
     const auto place = static_cast<int>(std::ranges::find(ranks, monitor.rank()) - ranks.begin());
-    if (ranks.size() == 1) return make_pairwise_transport(nullptr, ranks, place);
-    if (!messenger) {
+    if (ranks.size() == 1) return make_pairwise_transport(nullptr, {ranks[0]}, 0);
+    if (!mailboxes && !messenger) {
       // A group's ranks are evenly spaced, so these name it.
       return make_nccl_transport(
           within(absl::StrCat("nccl/", ranks[0], "/", ranks[1], "/", ranks.size())), place,
           static_cast<int>(ranks.size()), device, timeout, monitor);
     }
-    std::unique_ptr<Transport> gloo = make_pairwise_transport(messenger, ranks, place);
-    return device.is_cpu() ? std::move(gloo) : make_staged_transport(std::move(gloo));
+    std::unique_ptr<Transport> host = mailboxes ? make_shm_transport(mailboxes, ranks, place)
+                                                : make_pairwise_transport(messenger, ranks, place);
+    return device.is_cpu() ? std::move(host) : make_staged_transport(std::move(host));
   };
 }
 
-Runtime::Backend make_backend(const Rendezvous& met, const DeviceChoice& choice, Monitor& monitor) {
+Runtime::Backend make_backend(const Rendezvous& met, const DeviceChoice& choice, Runtime& runtime) {
   Runtime::Backend backend;
   backend.device = choice.device;
   backend.store = std::make_shared<c10::intrusive_ptr<c10d::Store>>(met.store);
   if (choice.device.is_cuda()) c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(choice.device);
-  backend.make_transport = transport_factory(met, choice, monitor);
+  backend.make_transport = transport_factory(met, choice, runtime);
   std::vector<int> everyone(met.placement.size);
   std::iota(everyone.begin(), everyone.end(), 0);
   backend.transport = backend.make_transport(everyone);
-  backend.streams = choice.device.is_cpu() ? make_host_streams(monitor)
-                                           : make_device_streams(choice.device, monitor);
+  backend.streams = make_timed_streams(choice.device.is_cpu()
+                                           ? make_host_streams(runtime.monitor())
+                                           : make_device_streams(choice.device, runtime.monitor()),
+                                       runtime.timeline());
   return backend;
 }
 
@@ -91,8 +121,7 @@ World make_world(Rendezvous met, const InitOptions& options,
                  const std::function<void(Runtime::Backend&)>& adapt) {
   auto runtime = std::make_shared<Runtime>(met.placement, std::move(met.trees), options.timeout());
   try {
-    Runtime::Backend backend =
-        make_backend(met, agree_on_device(*runtime, options), runtime->monitor());
+    Runtime::Backend backend = make_backend(met, agree_on_device(*runtime, options), *runtime);
     if (adapt) adapt(backend);
     runtime->attach(std::move(backend));
   } catch (...) {

@@ -14,7 +14,7 @@ Runtime::Lock::Lock(Runtime& runtime) : lock_(runtime.mutex_) {}
 Runtime::Runtime(Placement placement, Trees trees, std::chrono::milliseconds timeout)
     : placement_(std::move(placement)),
       monitor_(placement_.rank, std::move(trees.monitoring), timeout),
-      channel_(placement_.size, std::move(trees.rounds), monitor_) {}
+      channel_(placement_.size, std::move(trees.rounds), monitor_, timeline_) {}
 
 Runtime::~Runtime() {
   const bool unwinding = std::uncaught_exceptions() > exceptions_at_start_;

@@ -69,6 +69,7 @@ class Runtime {
   int size() const { return placement_.size; }
   c10::Device device() const { return backend_.device; }
   Monitor& monitor() { return monitor_; }
+  Timeline& timeline() { return timeline_; }
 
   // These need a Lock.
   Channel& channel() { return channel_; }
@@ -106,6 +107,7 @@ class Runtime {
   std::atomic<std::thread::id> training_thread_ = std::this_thread::get_id();
   Monitor monitor_;
   UncaughtExceptionRelay relay_{monitor_};
+  Timeline timeline_;
   Channel channel_;
   Backend backend_;
   std::mutex transports_mutex_;  // The monitor's thread aborts them.

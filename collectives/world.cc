@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/runtime.h"
 #include "lockstep/collectives/user_collectives.h"
 
@@ -41,6 +42,10 @@ int World::rank() const { return runtime_->rank(); }
 int World::size() const { return runtime_->size(); }
 int World::local_rank() const { return runtime_->placement().local_rank; }
 c10::Device World::device() const { return runtime_->device(); }
+
+std::string World::device_name() const {
+  return device().is_cuda() ? internal::gpu_name(device()) : "CPU";
+}
 
 void World::barrier(CallSite site) const { barrier_async(site).wait(); }
 

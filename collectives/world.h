@@ -63,6 +63,8 @@ class World {
   int local_rank() const;
   /// Where this rank's parameters live.
   c10::Device device() const;
+  /// "CPU", or a GPU's model, as "NVIDIA H100 80GB HBM3".
+  std::string device_name() const;
 
   /// Collective. Returns once every active rank has called it.
   void barrier(CallSite site = CallSite::current()) const;

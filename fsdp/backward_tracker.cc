@@ -68,10 +68,11 @@ void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
 }
 
 void BackwardTracker::pass_on(int flat) {
-  reducer_.stage(flat);
-  if (requires_sync_ && context_.settings.strategy != Strategy::kZero1 &&
-      reducer_.has_unreduced(flat)) {
+  if (!reducer_.has_unreduced(flat)) return;
+  if (requires_sync_ && context_.settings.strategy != Strategy::kZero1) {
     reducer_.request_reduce(flat, reach_);
+  } else {
+    reducer_.stage(flat);
   }
 }
 

@@ -53,10 +53,18 @@ at::Tensor Gatherer::launch(int index) {
   } else {
     uses.reads.push_back(source.use());
   }
+  const CustomCollective& custom = context_.settings.all_gather;
+  // A transport may fill this rank's part in the pass that sends it.
+  const bool sends_source =
+      filler == Stream::kGather && !custom && source.dtype() == flat.compute_dtype;
   streams.run(Stream::kGather, "gather", uses,
-              [&group, whole, small, fill, filler, custom = context_.settings.all_gather] {
-                if (filler == Stream::kGather) fill();
-                gather(group, whole, custom);
+              [&group, whole, small, source, sends_source, fill, filler, custom] {
+                if (sends_source) {
+                  group.all_gather_from(Stream::kGather, whole, source.memory());
+                } else {
+                  if (filler == Stream::kGather) fill();
+                  gather(group, whole, custom);
+                }
                 if (small.group != nullptr && !small.valid) {
                   small.part.copy_(small.group->part(whole, small.group->rank()));
                 }

@@ -32,6 +32,14 @@ struct Reduction {
   }
 };
 
+// Autograd may give one tensor to several nodes, or pass on the user's own, and whoever else has it
+// may change it before it is reduced.
+bool is_shared(const at::Tensor& gradient) {
+  if (!gradient.has_storage() || gradient.use_count() > 1) return true;
+  if (!gradient.is_view()) return gradient.storage().use_count() > 1;
+  return gradient._base().use_count() > 1 || gradient.storage().use_count() > 2;
+}
+
 // What fp16 gradients are divided by on their way, so that no sum of finite ones overflows. A power
 // of two rounds nothing.
 double headroom(const Flat& flat, int ranks) {
@@ -47,16 +55,18 @@ Reducer::Reducer(ModelContext& context)
       factors_(context.layout.parameters.size()) {}
 
 void Reducer::hold(int parameter, const at::Tensor& gradient) {
-  flats_[context_.layout.parameters[parameter].flat].held.push_back({parameter, gradient});
+  flats_[context_.layout.parameters[parameter].flat].held.push_back(
+      {parameter, is_shared(gradient) ? gradient.clone() : gradient});
 }
 
 void Reducer::stage(int flat) {
   FlatState& state = flats_[flat];
   if (state.held.empty()) return;
   if (!state.staged.defined()) state.staged = acquire_staging(flat);
-  std::vector<Held> held = std::exchange(state.held, {});
+  std::vector<HeldGradient> held = std::exchange(state.held, {});
   // A dense gradient that comes first is copied, which needs no zeroing.
-  std::ranges::stable_partition(held, [](const Held& one) { return !one.gradient.is_sparse(); });
+  std::ranges::stable_partition(held,
+                                [](const HeldGradient& one) { return !one.gradient.is_sparse(); });
   context_.streams.run(Stream::kCompute, "stage", {.writes = {state.staged}}, [&] {
     for (const auto& [parameter, gradient] : held) {
       const at::Tensor target = context_.layout.parameters[parameter].in(state.staged);
@@ -73,6 +83,7 @@ void Reducer::stage(int flat) {
 }
 
 void Reducer::request_reduce(int flat, Reach reach) {
+  if (!can_lend(flat)) stage(flat);
   if (context_.replica_group.size() == 1) reach = Reach::kEveryRank;
   const Action action = reach == Reach::kEveryRank ? Action::kReduce : Action::kReduceWithinReplica;
   const int unit = context_.layout.flats[flat].unit;
@@ -81,6 +92,10 @@ void Reducer::request_reduce(int flat, Reach reach) {
 }
 
 void Reducer::reduce(int flat, Reach reach) {
+  if (can_lend(flat)) {
+    lend(flat, fragment(context_.layout, std::exchange(flats_[flat].held, {})));
+    return;
+  }
   stage(flat);
   if (!has_unreduced(flat)) {
     serve(flat, reach);
@@ -92,6 +107,10 @@ void Reducer::reduce(int flat, Reach reach) {
 }
 
 void Reducer::serve(int flat, Reach reach) {
+  if (takes_fragments(flat)) {
+    lend(flat, {});
+    return;
+  }
   const at::Tensor zeros = acquire_staging(flat);
   zero(zeros);
   launch(flat, zeros, reach);
@@ -124,6 +143,13 @@ void Reducer::sum_replicas(int flat) {
 void Reducer::await() {
   context_.streams.wait(Stream::kCompute, reduced_, Edge::kReduced);
   retire_in_flight();
+  recall_lent();
+}
+
+void Reducer::recall_lent() {
+  if (lent_.empty()) return;
+  context_.streams.wait(Stream::kCompute, lent_until_, Edge::kReduced);
+  lent_.clear();
 }
 
 Slab Reducer::sum_of(int parameter) const {
@@ -150,7 +176,8 @@ void Reducer::clear(std::span<const int> parameters) {
     const int flat = layout.parameters[parameter].flat;
     is_staged_[parameter] = false;
     factors_[parameter].reset();
-    std::erase_if(flats_[flat].held, [&](const Held& one) { return one.parameter == parameter; });
+    std::erase_if(flats_[flat].held,
+                  [&](const HeldGradient& one) { return one.parameter == parameter; });
     ++cleared[flat];
   }
   for (int flat = 0; flat < layout.flat_count(); ++flat) {
@@ -189,6 +216,48 @@ std::int64_t Reducer::sum_bytes() const {
   return bytes;
 }
 
+bool Reducer::takes_fragments(int flat) const {
+  const Flat& shape = context_.layout.flats[flat];
+  return context_.shard_group.sums_fragments() && context_.replica_group.size() == 1 &&
+         last_stream() == Stream::kReduce && shape.reduce_dtype == shape.master_dtype &&
+         headroom(shape, context_.runtime.size()) == 1 && !context_.settings.reduce_scatter &&
+         !context_.settings.reduce_hook;
+}
+
+bool Reducer::can_lend(int flat) const {
+  return takes_fragments(flat) && !flats_[flat].staged.defined() &&
+         can_fragment(context_.layout, flats_[flat].held);
+}
+
+void Reducer::lend(int index, FragmentedGradients gradients) {
+  prepare_sum(index);
+  FlatState& state = flats_[index];
+  const bool adds = std::exchange(state.covers, Covers::kEveryRank) != Covers::kNothing;
+  Streams& streams = context_.streams;
+  streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+  streams.run(Stream::kReduce, "reduce", {.reads = gradients.memory, .writes = {state.sum.use()}},
+              [&group = context_.shard_group, gradients, sum = state.sum.memory(), adds] {
+                group.sum_fragments(Stream::kReduce, gradients.fragments, sum, adds);
+              });
+  retire_in_flight();
+  reduced_ = streams.record(Stream::kReduce);
+  // Waiting for the one before keeps backward from piling up gradients.
+  recall_lent();
+  lent_ = std::move(gradients.memory);
+  lent_until_ = reduced_;
+}
+
+void Reducer::prepare_sum(int index) {
+  const Flat& flat = context_.layout.flats[index];
+  apply_factors(flat);
+  Slab& sum = flats_[index].sum;
+  if (!sum.defined()) {
+    sum = context_.offloader->allocate(flat.tier, flat.owned.size(), flat.master_dtype);
+  }
+  ++context_.counters.reduces;
+  context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
+}
+
 at::Tensor Reducer::acquire_staging(int flat) {
   const Flat& shape = context_.layout.flats[flat];
   return context_.pool.acquire(shape.numel, shape.reduce_dtype, Stream::kCompute);
@@ -210,10 +279,7 @@ void Reducer::zero_unstaged(const Flat& flat, const at::Tensor& whole) {
 void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
   const Flat& flat = context_.layout.flats[index];
   FlatState& state = flats_[index];
-  apply_factors(flat);
-  if (!state.sum.defined()) {
-    state.sum = context_.offloader->allocate(flat.tier, flat.owned.size(), flat.master_dtype);
-  }
+  prepare_sum(index);
   const Covers before = state.covers;
   // Once a sum covers only this replica, it is completed as a whole.
   const bool sums_replicas = reach == Reach::kEveryRank && before != Covers::kThisReplica;
@@ -230,8 +296,6 @@ void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
       "reduce", whole, [reduction, whole] { reduction.run(whole); },
       context_.shard_group.part(whole, context_.shard_group.rank()), state.sum, reduction.headroom,
       /*adds=*/before != Covers::kNothing && !forgets);
-  ++context_.counters.reduces;
-  context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
   if (reach == Reach::kEveryRank) sum_replicas(index);
 }
 

@@ -4,13 +4,15 @@
 #include <span>
 #include <vector>
 
+#include "lockstep/fsdp/held_gradients.h"
 #include "lockstep/fsdp/model_context.h"
 
 namespace lockstep::internal {
 
 // Moves gradients from autograd to their owners. They are *held* as they arrive, *staged* in one
 // buffer when their flat is complete, reduce-scattered, and added to the flat's *sum*: a shard of
-// the undivided total over all ranks and all backwards since it was cleared.
+// the undivided total over all ranks and all backwards since it was cleared. Where the transport
+// allows, held gradients are *lent* to it instead of being staged.
 class Reducer {
  public:
   explicit Reducer(ModelContext& context);
@@ -22,7 +24,7 @@ class Reducer {
   }
 
   enum class Reach : std::uint8_t { kEveryRank, kThisReplica };
-  // Reduces what is staged for a flat, once the other ranks agree.
+  // Reduces what is held or staged for a flat, once the other ranks agree.
   void request_reduce(int flat, Reach reach);
   // The same, when all ranks are bound to make this call. With nothing staged, sends zeros.
   void reduce(int flat, Reach reach);
@@ -48,22 +50,25 @@ class Reducer {
   std::int64_t sum_bytes() const;
 
  private:
-  struct Held {
-    int parameter;
-    at::Tensor gradient;
-  };
   enum class Covers : std::uint8_t {
     kNothing,  // `sum` holds old values, which the next reduce overwrites.
     kThisReplica,
     kEveryRank,
   };
   struct FlatState {
-    std::vector<Held> held;
+    std::vector<HeldGradient> held;
     at::Tensor staged;
     Slab sum;
     Covers covers = Covers::kNothing;
   };
 
+  bool takes_fragments(int flat) const;
+  bool can_lend(int flat) const;
+  void lend(int index, FragmentedGradients gradients);
+  // Waits for the reduce that reads `lent_`, and frees them.
+  void recall_lent();
+  // Before a reduce into a flat's sum.
+  void prepare_sum(int index);
   at::Tensor acquire_staging(int flat);
   void zero_unstaged(const Flat& flat, const at::Tensor& whole);
   void launch(int index, const at::Tensor& whole, Reach reach);
@@ -81,6 +86,8 @@ class Reducer {
   std::vector<at::Tensor> factors_;  // By parameter.
   // The latest reduce keeps its buffer out of the pool, or the next unit would wait to reuse it.
   at::Tensor in_flight_;
+  std::vector<at::Tensor> lent_;  // To the latest reduce that needed no buffer.
+  Event lent_until_;
   Event reduced_;  // On last_stream().
 };
 

@@ -48,7 +48,8 @@ void check_dtype(const char* name, std::optional<at::ScalarType> dtype) {
 }
 
 UnitOptions options_for(const std::string& path, const ShardOptions& options) {
-  UnitOptions unit = UnitOptions().mixed_precision(options.mixed_precision());
+  UnitOptions unit;
+  unit.mixed_precision(options.mixed_precision());
   if (!path.empty()) {
     unit.reshard_after_forward(options.reshard_after_forward())
         .reshard_group_size(options.reshard_group_size());

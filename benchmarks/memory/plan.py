@@ -26,7 +26,7 @@ SMALL_GPT2 = {"vocab_size": 4000, "n_embd": 384, "n_layer": 8, "n_head": 6}
 CASES = [
     ("gpt2", "--cpu_ranks=2 --memory=8GiB --seq_len=128 --samples_per_step=2"),
     ("gpt2", "--cpu_ranks=2 --memory=2GiB --seq_len=128 --samples_per_step=2"),
-    ("gpt2", "--cpu_ranks=2 --memory=1400MiB --seq_len=64 --samples_per_step=2 --offload_dir=swap"),
+    ("gpt2", "--cpu_ranks=2 --memory=1400MiB --seq_len=64 --samples_per_step=2 --offload_dir={}"),
     ("gpt2", "--cpu_ranks=1 --memory=4GiB --seq_len=256 --samples_per_step=1 --goal=lora"),
     ("Llama", "--cpu_ranks=2 --memory=800MiB --seq_len=512 --samples_per_step=2"),
     ("Llama", "--cpu_ranks=4 --per_node=2 --memory=900MiB --seq_len=64 --samples_per_step=8"),
@@ -40,7 +40,8 @@ def compare(name: str, flags: str, folder: Path) -> float:
     config = folder / "config.json"
     config.write_text(json.dumps(LLAMA if name == "Llama" else SMALL_GPT2))
     model = name if name == "gpt2" else config
-    command = [os.path.abspath(os.environ["LOCKSTEP"]), "plan", f"--model={model}", *flags.split()]
+    words = [word.format(folder) for word in flags.split()]
+    command = [os.path.abspath(os.environ["LOCKSTEP"]), "plan", f"--model={model}", *words]
     output = subprocess.run(
         command, cwd=folder, check=True, stdout=subprocess.PIPE, text=True
     ).stdout

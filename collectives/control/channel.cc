@@ -7,13 +7,14 @@
 
 namespace lockstep::internal {
 
-Channel::Channel(int size, TreeLinks links, Monitor& monitor)
-    : size_(size), links_(std::move(links)), monitor_(monitor) {}
+Channel::Channel(int size, TreeLinks links, Monitor& monitor, Timeline& timeline)
+    : size_(size), links_(std::move(links)), monitor_(monitor), timeline_(timeline) {}
 
 std::string Channel::fold(std::string value, Merge merge, std::string_view purpose) {
   monitor_.check();
   ++folds_;
   const Monitor::Waiting waiting(monitor_);
+  const Timeline::Scope timed(timeline_, Timeline::kWaits, purpose);
   const Deadline deadline = Clock::now() + monitor_.timeout();
   const int cancel = monitor_.failure_fd();
   std::string theirs;

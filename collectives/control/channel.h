@@ -7,6 +7,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "lockstep/collectives/control/monitor.h"
+#include "lockstep/collectives/control/timeline.h"
 #include "lockstep/collectives/control/tree.h"
 
 namespace lockstep::internal {
@@ -17,7 +18,7 @@ class Channel {
  public:
   using Merge = absl::FunctionRef<std::string(std::string_view, std::string_view)>;
 
-  Channel(int size, TreeLinks links, Monitor& monitor);
+  Channel(int size, TreeLinks links, Monitor& monitor, Timeline& timeline);
 
   int rank() const { return monitor_.rank(); }
   int size() const { return size_; }
@@ -40,6 +41,7 @@ class Channel {
   int size_;
   TreeLinks links_;
   Monitor& monitor_;
+  Timeline& timeline_;
   std::int64_t folds_ = 0;
 };
 

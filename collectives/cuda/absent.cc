@@ -6,6 +6,8 @@ namespace lockstep::internal {
 
 Gpus find_gpus() { return {.why_none = "this build of Lockstep has no CUDA (see --config=cuda)"}; }
 
+std::string gpu_name(c10::Device /*device*/) { return {}; }
+
 std::vector<std::string> describe_cuda() { return {}; }
 
 bool is_capturing_cuda_graph() { return false; }

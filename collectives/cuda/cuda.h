@@ -28,6 +28,7 @@ struct Gpus {
   bool broken = false;
 };
 Gpus find_gpus();
+std::string gpu_name(c10::Device device);
 
 // For `lockstep doctor`: CUDA's and NCCL's versions, and then a line per GPU. Empty without CUDA.
 std::vector<std::string> describe_cuda();

@@ -1,4 +1,5 @@
 // What cuda.h asks of the CUDA runtime.
+#include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <cuda_runtime_api.h>
 #include <unistd.h>
@@ -29,6 +30,12 @@ Gpus find_gpus() {
     if (status != cudaErrorNoDevice) report.error = cudaGetErrorString(status);
   }
   return diagnose(report);
+}
+
+std::string gpu_name(c10::Device device) {
+  cudaDeviceProp gpu{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&gpu, device.index()));
+  return gpu.name;
 }
 
 std::vector<std::string> describe_cuda() {

@@ -4,6 +4,16 @@
 
 namespace lockstep::internal {
 
+void Transport::all_gather_from(Stream stream, const at::Tensor& whole, const at::Tensor& mine) {
+  part(whole, rank()).copy_(mine);
+  all_gather(stream, whole);
+}
+
+void Transport::sum_fragments(Stream /*stream*/, std::span<const Fragment> /*fragments*/,
+                              const at::Tensor& /*into*/, bool /*adds*/) {
+  throw Error("this transport needs its operands in one piece");
+}
+
 void combine(const at::Tensor& into, const at::Tensor& other, ReduceOp op) {
   switch (op) {
     case ReduceOp::kSum:

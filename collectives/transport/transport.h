@@ -2,13 +2,22 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "lockstep/collectives/reduce_op.h"
 #include "lockstep/collectives/streams/streams.h"
 
 namespace lockstep::internal {
+
+// Some of an array's bytes, wherever they lie in host memory.
+struct Fragment {
+  std::int64_t offset;
+  std::int64_t bytes;
+  const void* data;
+};
 
 // Moves tensors within a group of ranks. Each call is collective over the group, works in place on
 // a contiguous one-dimensional tensor, and is made from a task on `stream`. When it returns, later
@@ -30,8 +39,16 @@ class Transport {
 
   // Fills the other ranks' parts of `whole`.
   virtual void all_gather(Stream stream, const at::Tensor& whole) = 0;
+  // The same, and fills this rank's part from `mine`, which has the same dtype.
+  virtual void all_gather_from(Stream stream, const at::Tensor& whole, const at::Tensor& mine);
   // Combines all ranks' values in this rank's part. The other parts become undefined.
   virtual void reduce_scatter(Stream stream, const at::Tensor& whole, ReduceOp op) = 0;
+  // If a transport has it: a reduce_scatter that sums an array of `into`'s dtype, given as
+  // ascending fragments with zeros between them, and puts this rank's part into `into`, or adds it.
+  // Other ranks may call either.
+  virtual bool sums_fragments() const { return false; }
+  virtual void sum_fragments(Stream stream, std::span<const Fragment> fragments,
+                             const at::Tensor& into, bool adds);
   // Leaves the same bits on every rank.
   virtual void all_reduce(Stream stream, const at::Tensor& tensor, ReduceOp op) = 0;
   virtual void broadcast(Stream stream, const at::Tensor& tensor, int root) = 0;

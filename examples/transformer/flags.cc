@@ -66,7 +66,7 @@ ABSL_FLAG(double, beta2, 0.999, "AdamW's decay of the second moment");
 ABSL_FLAG(double, weight_decay, 0, "Applies to matrices only");
 ABSL_FLAG(double, clip, 1, "The limit on the gradient's L2 norm; 0 is off");
 
-ABSL_FLAG(std::string, transport, "auto", "auto, gloo or nccl");
+ABSL_FLAG(std::string, transport, "auto", "auto, shm, gloo or nccl");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(10), "The longest that a rank waits for another");
 
 ABSL_FLAG(std::string, output, "", "The folder for checkpoints: step-N, and final at the end");
@@ -82,6 +82,7 @@ ABSL_FLAG(bool, summary, false, "Print the units, and the bytes that rank 0 hold
 ABSL_FLAG(std::string, metrics, "", "A file to which rank 0 appends a JSON line per step");
 ABSL_FLAG(std::string, tensorboard, "",
           "A folder in which rank 0 writes the same as an event file");
+ABSL_FLAG(std::string, trace, "", "A file in which rank 0 writes a Chrome trace of all ranks");
 ABSL_FLAG(int, sample_tokens, 200, "The length of the text that a byte model writes at the end");
 
 namespace transformer {
@@ -202,6 +203,7 @@ lockstep::InitOptions world_options() {
   return lockstep::InitOptions()
       .timeout(absl::ToChronoMilliseconds(timeout))
       .transport(one_of<TransportKind>(FLAGS_transport, {{"auto", TransportKind::kAuto},
+                                                         {"shm", TransportKind::kSharedMemory},
                                                          {"gloo", TransportKind::kGloo},
                                                          {"nccl", TransportKind::kNccl}}));
 }
@@ -276,6 +278,7 @@ TrainOptions parse_flags(int argc, char** argv) {
       .summary = absl::GetFlag(FLAGS_summary),
       .metrics = absl::GetFlag(FLAGS_metrics),
       .tensorboard = absl::GetFlag(FLAGS_tensorboard),
+      .trace = absl::GetFlag(FLAGS_trace),
       .sample_tokens = at_least(FLAGS_sample_tokens, 0),
   };
   check_combinations(options);

@@ -14,7 +14,16 @@ namespace transformer {
 namespace {
 
 // Each rank sends one row of these.
-enum Column : std::uint8_t { kLossSum, kTokens, kGradNorm, kLr, kPeakMemory, kStop, kColumnCount };
+enum Column : std::uint8_t {
+  kLossSum,
+  kTokens,
+  kGradNorm,
+  kLr,
+  kPeakMemory,
+  kExposed,
+  kStop,
+  kColumnCount
+};
 
 std::int64_t peak_memory_bytes(c10::Device device) {
   if (!device.is_cpu()) {
@@ -45,10 +54,11 @@ at::Tensor make_row(const std::optional<LocalStep>& local, c10::Device device) {
 
 }  // namespace
 
-StepReport gather_report(const lockstep::World& world, const std::optional<LocalStep>& local,
-                         bool asked_to_stop) {
+StepReport gather_report(const lockstep::World& world, lockstep::Profiler& profiler,
+                         const std::optional<LocalStep>& local, bool asked_to_stop) {
   const at::Tensor mine = make_row(local, world.device());
   mine[kStop].fill_(asked_to_stop);
+  mine[kExposed].fill_(profiler.take_exposed_time().count());
   const at::Tensor table = at::stack(world.all_gather(mine)).cpu();
   const auto rows = table.accessor<double, 2>();
   StepReport report;
@@ -64,12 +74,14 @@ StepReport gather_report(const lockstep::World& world, const std::optional<Local
     }
     ++report.active_ranks;
     loss_sum += row[kLossSum];
+    report.exposed_seconds += row[kExposed];
     report.tokens += static_cast<std::int64_t>(row[kTokens]);
     // These two are the same on all active ranks.
     report.grad_norm = row[kGradNorm];
     report.lr = row[kLr];
   }
   report.loss = loss_sum / static_cast<double>(report.tokens);
+  report.exposed_seconds /= report.active_ranks;
   return report;
 }
 

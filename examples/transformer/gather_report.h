@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "lockstep/collectives/profiler.h"
 #include "lockstep/collectives/world.h"
 #include "lockstep/examples/transformer/report/step_report.h"
 
@@ -19,8 +20,9 @@ struct LocalStep {
 };
 
 /// Collective, also for joined ranks, which have no `local`. Returns all of the report but the
-/// step's number and duration. This is the only place in a step where a host waits for its device.
-StepReport gather_report(const lockstep::World& world, const std::optional<LocalStep>& local,
-                         bool asked_to_stop);
+/// step's number, duration and utilisation. This is the only place in a step where a host waits for
+/// its device.
+StepReport gather_report(const lockstep::World& world, lockstep::Profiler& profiler,
+                         const std::optional<LocalStep>& local, bool asked_to_stop);
 
 }  // namespace transformer

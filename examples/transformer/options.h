@@ -70,6 +70,7 @@ struct TrainOptions {
   bool summary{};
   std::string metrics;
   std::string tensorboard;
+  std::string trace;
   std::int64_t sample_tokens{};
 };
 

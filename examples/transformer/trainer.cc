@@ -3,10 +3,13 @@
 #include <torch/utils.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <chrono>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <exception>
+#include <fstream>
 #include <iostream>
 #include <limits>
 #include <memory>
@@ -30,6 +33,7 @@
 #include "lockstep/examples/transformer/report/metrics_file.h"
 #include "lockstep/examples/transformer/report/printable.h"
 #include "lockstep/examples/transformer/report/progress.h"
+#include "lockstep/examples/transformer/report/utilisation.h"
 #include "lockstep/examples/transformer/stop_signal.h"
 #include "lockstep/lockstep.h"
 
@@ -52,12 +56,20 @@ void check_ranks_agree(const lockstep::World& world, const TrainOptions& options
       options.batch_size,
       options.accumulate,
       options.eval_every,
-      options.checkpoints.save_every};
+      options.checkpoints.save_every,
+      options.trace.empty() ? 0 : 1};
   const std::vector<at::Tensor> plans = world.all_gather(at::tensor(plan));
   for (int rank = 1; rank < world.size(); ++rank) {
     if (!plans[rank].equal(plans[0])) {
       fail("rank ", rank, " has other data than rank 0; all need the same files and flags");
     }
+  }
+}
+
+// So that a bad path does not come to light only after the run.
+void check_trace_is_writable(const std::string& path) {
+  if (!path.empty() && !std::ofstream(path, std::ios::app)) {
+    fail("cannot write the trace '", path, "': ", std::strerror(errno));
   }
 }
 
@@ -77,9 +89,11 @@ class Trainer : public lockstep::Joinable {
         model_(LanguageModel::build(inputs_.config, options.model_options, dtype_, world)),
         optimizer_(make_optimizer(model_.sharded(), options.optimizer)),
         scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)),
-        checkpoints_(options.checkpoints, inputs_, model_, *optimizer_, scaler_, [this] {
-          return RunPosition{step_, inputs_.training.position_after(batches_in_pass_)};
-        }) {}
+        checkpoints_(options.checkpoints, inputs_, model_, *optimizer_, scaler_,
+                     [this] {
+                       return RunPosition{step_, inputs_.training.position_after(batches_in_pass_)};
+                     }),
+        profiler_(world, lockstep::ProfilerOptions().trace(!options.trace.empty())) {}
 
   void run() {
     start_or_resume();
@@ -87,10 +101,12 @@ class Trainer : public lockstep::Joinable {
     if (is_stopping_) {
       checkpoints_.wait();
       note(absl::StrCat("stopped by SIGTERM after step ", step_, "; go on with --resume"));
+      save_trace();
       return;
     }
     // An evaluation can fail, or outlast the job's time, so saving comes first.
     if (!options_.checkpoints.output.empty()) save_final();
+    save_trace();
     if (evaluated_at_ != step_) evaluate();
     print_sample();
   }
@@ -126,6 +142,12 @@ class Trainer : public lockstep::Joinable {
     progress_.emplace(std::cout, stdout_is_terminal(), last_step_);
     describe_run();
     if (resumed) note(absl::StrCat("resumed from ", resumed->folder.string(), " at step ", step_));
+    restart_clocks();
+  }
+
+  // What comes between steps does not count as part of the next.
+  void restart_clocks() {
+    profiler_.take_exposed_time();
     step_start_ = Clock::now();
   }
 
@@ -167,10 +189,14 @@ class Trainer : public lockstep::Joinable {
   void end_step(const std::optional<LocalStep>& local) {
     ++step_;
     batches_in_pass_ += options_.accumulate;
-    StepReport report = gather_report(world_, local, is_asked_to_stop());
+    StepReport report = gather_report(world_, profiler_, local, is_asked_to_stop());
     const Clock::time_point now = Clock::now();
     report.step = step_;
     report.seconds = std::chrono::duration<double>(now - std::exchange(step_start_, now)).count();
+    if (full_tokens_per_second_) {
+      report.utilisation =
+          static_cast<double>(report.tokens) / report.seconds / *full_tokens_per_second_;
+    }
     if (metrics_) metrics_->write_step(report);
     if (events_) events_->write_step(report);
     if (world_.rank() == 0) {
@@ -181,7 +207,7 @@ class Trainer : public lockstep::Joinable {
     if (is_due(options_.checkpoints.save_every) || is_stopping_) {
       const bool later = options_.checkpoints.save_in_background;
       note(absl::StrCat(later ? "saving " : "saved ", checkpoints_.save_step(step_).string()));
-      step_start_ = Clock::now();
+      restart_clocks();
     }
     if (is_due(options_.eval_every) && !is_stopping_) evaluate();
   }
@@ -191,6 +217,21 @@ class Trainer : public lockstep::Joinable {
     if (options_.model_options.lora_rank > 0 && !options_.checkpoints.merge_lora) {
       note("transformers will not use its adapters; for that, resume it with --merge_lora");
     }
+  }
+
+  void save_trace() {
+    if (options_.trace.empty()) return;
+    profiler_.save_trace(options_.trace);
+    note("wrote " + options_.trace);
+  }
+
+  // At the hardware's peak. The formula holds for training every weight in half precision.
+  std::optional<double> full_tokens_per_second() const {
+    const std::optional<double> peak = peak_flops(world_.device_name());
+    if (!peak || dtype_ == at::kFloat || options_.model_options.lora_rank > 0) return std::nullopt;
+    return *peak * world_.size() /
+           flops_per_token(model_.parameter_count(), inputs_.config.layers(),
+                           inputs_.config.width(), inputs_.seq_len);
   }
 
   void check_not_diverged(double loss) {
@@ -218,7 +259,7 @@ class Trainer : public lockstep::Joinable {
     if (events_) events_->write_evaluation(step_, val_loss);
     evaluated_at_ = step_;
     note(absl::StrFormat("step %d  validation loss %.3f", step_, val_loss));
-    step_start_ = Clock::now();
+    restart_clocks();
   }
 
   void print_sample() {
@@ -272,6 +313,8 @@ class Trainer : public lockstep::Joinable {
   std::unique_ptr<lockstep::Optimizer> optimizer_;
   lockstep::GradScaler scaler_;
   Checkpoints checkpoints_;
+  lockstep::Profiler profiler_;
+  std::optional<double> full_tokens_per_second_ = full_tokens_per_second();
   std::optional<Progress> progress_;
   std::optional<std::int64_t> last_step_;
   std::int64_t step_ = 0;
@@ -292,7 +335,10 @@ std::string message_of(const std::exception& error) {
 void train(const TrainOptions& options, const lockstep::World& world) {
   try {
     Inputs inputs = open_inputs(options, world.rank(), world.size());
-    if (world.rank() == 0) check_folders(options.checkpoints);
+    if (world.rank() == 0) {
+      check_folders(options.checkpoints);
+      check_trace_is_writable(options.trace);
+    }
     check_ranks_agree(world, options, inputs);
     torch::manual_seed(options.dealing.seed);
     Trainer(options, world, std::move(inputs)).run();

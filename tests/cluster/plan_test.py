@@ -34,7 +34,7 @@ def test_less_memory_leads_through_every_kind_of_recipe_and_the_trainer_takes_ea
     tried = []
     for goal in ["sft", "lora"]:
         for devices, base in [("--cpu_ranks=4", 160), ("--gpus=4", 2048)]:
-            for spare in [400, 120, 80, 60, 45, 30, 20, 14, 10]:
+            for spare in [400, 120, 80, 60, 45, 30, 20, 14, 10, 6]:
                 memory = (base + spare) / 0.87
                 flags = f"{devices} --per_node=2 --memory={memory}MiB --goal={goal}"
                 flags += " --seq_len=64 --samples_per_step=8"

@@ -58,7 +58,7 @@ TEST(Init, WithoutALauncherIsAWorldOfOne) {
 TEST(Init, OnOneHostUsesLoopbackOnly) {
   expect_success(launch({3}, [](int rank) {
     if (rank > 0) setenv("MASTER_ADDR", "localhost", 1);
-    const World world = init(test_options());
+    const World world = init(test_options().transport(TransportKind::kGloo));
     const std::vector<std::string> addresses = own_tcp_addresses();
     EXPECT_GE(addresses.size(), 4);
     EXPECT_THAT(addresses,

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include "lockstep/collectives/world_access.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
 
@@ -27,8 +28,9 @@ TEST(Memory, GatheredBytesDoNotGrowWithDepth) {
     for (const int depth : {4, 16, 48}) {
       const ShardStats stats = train(world, depth, 3);
       EXPECT_EQ(stats.peak_gathered_bytes, 2 * kUnitBytes) << depth;
-      // Two units of parameters, and two of gradients.
-      EXPECT_EQ(stats.buffer_bytes, 4 * kUnitBytes) << depth;
+      // Two units of parameters, and two of gradients unless those are read where they lie.
+      const bool stages = !internal::WorldAccess::runtime(world).transport().sums_fragments();
+      EXPECT_EQ(stats.buffer_bytes, (stages ? 4 : 2) * kUnitBytes) << depth;
       EXPECT_EQ(stats.parameter_bytes, depth * kUnitBytes / 2);
       EXPECT_EQ(stats.gradient_bytes, depth * kUnitBytes / 2);
     }

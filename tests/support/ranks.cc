@@ -21,7 +21,8 @@ bool is_set_to(const char* name, std::string_view value) {
 }
 
 bool on_cuda() { return is_set_to("LOCKSTEP_TEST_DEVICE", "cuda"); }
-bool on_nccl() { return on_cuda() && !is_set_to("LOCKSTEP_TEST_TRANSPORT", "gloo"); }
+bool on_gloo() { return is_set_to("LOCKSTEP_TEST_TRANSPORT", "gloo"); }
+bool on_nccl() { return on_cuda() && !on_gloo(); }
 
 // Skips each test, rather than the whole program, so that none is counted as passed.
 class SkipWithoutGpu final : public ::testing::EmptyTestEventListener {
@@ -54,10 +55,11 @@ void share_one_gpu_if_needed() {
 }  // namespace
 
 InitOptions test_options() {
+  const TransportKind fastest = on_cuda() ? TransportKind::kNccl : TransportKind::kAuto;
   return InitOptions()
       .timeout(std::chrono::seconds(60))
       .device_type(on_cuda() ? c10::kCUDA : c10::kCPU)
-      .transport(on_nccl() ? TransportKind::kNccl : TransportKind::kGloo);
+      .transport(on_gloo() ? TransportKind::kGloo : fastest);
 }
 
 World init_for_test(const WorldSetup& setup) {
@@ -86,7 +88,10 @@ std::vector<Outcome> launch_world(const Launch& launch, const RankBody& body,
 void on_ranks(int ranks, const RankBody& body) {
   expect_success(launch_world({ranks}, body, {.mode = StreamMode::kDelayed}));
   // A GPU's own streams are immediate already.
-  if (!on_cuda()) expect_success(launch_world({ranks}, body, {.mode = StreamMode::kImmediate}));
+  if (on_cuda()) return;
+  expect_success(launch_world(
+      {ranks}, body,
+      {.options = test_options().transport(TransportKind::kGloo), .mode = StreamMode::kImmediate}));
 }
 
 void expect_all_fail(int ranks, const std::vector<std::string>& fragments, const RankBody& body) {

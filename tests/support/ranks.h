@@ -1,5 +1,6 @@
-// Multi-rank tests. They run on the CPU, unless LOCKSTEP_TEST_DEVICE is `cuda`; then they use
-// LOCKSTEP_TEST_TRANSPORT (`gloo` or `nccl`), and are skipped if there is no GPU.
+// Multi-rank tests. They run on the CPU, unless LOCKSTEP_TEST_DEVICE is `cuda`; then they are
+// skipped if there is no GPU. They use shared memory or NCCL, unless LOCKSTEP_TEST_TRANSPORT is
+// `gloo`.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -43,7 +44,7 @@ World init_for_test(const WorldSetup& setup = {});
 // Runs `body` on each rank of a new world.
 std::vector<Outcome> launch_world(const Launch& launch, const RankBody& body,
                                   const WorldSetup& setup = {});
-// Expects every rank to succeed, in both of the checked modes.
+// Expects every rank to succeed, in both of the checked modes. The second uses Gloo.
 void on_ranks(int ranks, const RankBody& body);
 // Expects every rank to fail with all of these in its message.
 void expect_all_fail(int ranks, const std::vector<std::string>& fragments, const RankBody& body);

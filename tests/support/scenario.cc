@@ -30,7 +30,7 @@ template <typename Build>
 auto with_options(OptimizerKind kind, const std::vector<at::Tensor>& parameters,
                   const Build& build) {
   const auto grouped = [&]<typename Stock, typename Options>(std::type_identity<Stock> stock,
-                                                             Options options) {
+                                                             const Options& options) {
     Optimizer::ParamGroups groups;
     for (const bool matrices : {true, false}) {
       std::vector<at::Tensor> members = parameters;

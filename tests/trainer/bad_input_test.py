@@ -74,6 +74,7 @@ def test_bad_flags(folder: Path, flags: str, message: str) -> None:
         ("--model=gpt5", "unknown model 'gpt5': give one of tiny, gpt2"),
         ("--data=text,missing", "'missing': No such file"),
         ("--data=blank", "there is no data in 'blank'"),
+        ("--trace=blank", "cannot write the trace 'blank'"),
         ("--metrics=blank", "cannot write metrics file 'blank'"),
         ("--replicas=3", "--replicas (3) must divide the number of ranks (2)"),
         ("--precision=fp16 --lr=1e30 --steps=99", "the loss is not finite"),

@@ -32,7 +32,10 @@ def weights(checkpoint):
 
 
 def untimed(metrics):
-    return [{name: value for name, value in line.items() if name != "step_s"} for line in metrics]
+    return [
+        {name: value for name, value in line.items() if name not in {"step_s", "exposed_s", "mfu"}}
+        for line in metrics
+    ]
 
 
 @pytest.mark.parametrize(

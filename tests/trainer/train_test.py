@@ -1,5 +1,7 @@
 """Whole runs of the trainer, on real processes."""
 
+import itertools
+import json
 import math
 from pathlib import Path
 
@@ -39,7 +41,7 @@ def test_rank_0_reports_after_it_has_joined(tmp_path: Path) -> None:
     assert column(metrics, "active_ranks") == [2, 2, 1, 1, 1] * 2
     assert column(metrics, "tokens") == [16, 16, 8, 8, 3] * 2
     for line in metrics:
-        assert list(line) == ["step", "loss", "tokens", "active_ranks", "lr", "grad_norm", "step_s"]
+        assert " ".join(line) == "step loss tokens active_ranks lr grad_norm step_s exposed_s"
         assert all(math.isfinite(value) and value > 0 for value in line.values())
     assert "rank 0 ran out of data before step 3" in output
     assert "rank 0 ran out of data before step 8" in output
@@ -94,3 +96,27 @@ def test_paths_are_the_users_under_bazel_run_and_metrics_are_appended(tmp_path: 
 def test_help_lists_the_flags(tmp_path: Path) -> None:
     (rank,) = run_ranks(tmp_path, [["--help"]])
     assert "--warmup_steps" in rank.stdout
+
+
+def test_both_transports_give_the_same_run(tmp_path: Path) -> None:
+    flags = ["--data=mock", "--steps=4", "--accumulate=2"]
+    shared, gloo = (
+        train(tmp_path, 3, *flags, f"--transport={name}")[0] for name in ["shm", "gloo"]
+    )
+    for name in ["loss", "grad_norm"]:
+        assert column(shared, name) == pytest.approx(column(gloo, name), rel=1e-6)
+
+
+def test_the_trace_shows_every_ranks_work_and_agrees_with_the_metrics(tmp_path: Path) -> None:
+    metrics, _ = train(tmp_path, 2, "--data=mock", "--steps=20", "--trace=trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    for rank in range(2):
+        spans = [event for event in events if event["pid"] == rank and event["ph"] == "X"]
+        names = [span["name"] for span in spans]
+        assert names.count("step") == 20
+        assert names.count("reduce") == 20 * 3
+        assert {"compute", "gather", "wait for a gather's data"} <= set(names)
+        own = [span for span in spans if span["tid"] == 0]
+        assert all(a["ts"] + a["dur"] == b["ts"] for a, b in itertools.pairwise(own))
+    waited = sum(event["dur"] for event in events if event.get("cat") == "wait") / 2e6
+    assert 0 < sum(column(metrics, "exposed_s")) < waited + 1e-3

@@ -64,6 +64,8 @@ def run_ranks(
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(_free_port()),
         "OMP_NUM_THREADS": "1",
+        # `bazel run` sets it, and the trainer goes there.
+        "BUILD_WORKING_DIRECTORY": str(folder),
         **(env or {}),
     }
     with ExitStack() as stack:

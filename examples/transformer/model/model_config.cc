@@ -184,6 +184,11 @@ std::int64_t ModelConfig::width() const {
   return llama != nullptr ? llama->hidden_size : std::get<Gpt2Config>(architecture).n_embd;
 }
 
+std::int64_t ModelConfig::layers() const {
+  const auto* llama = std::get_if<LlamaConfig>(&architecture);
+  return llama != nullptr ? llama->num_hidden_layers : std::get<Gpt2Config>(architecture).n_layer;
+}
+
 std::string ModelConfig::signature() const {
   if (const auto* gpt2 = std::get_if<Gpt2Config>(&architecture)) {
     return absl::StrCat(gpt2->n_head, " heads, eps ", gpt2->layer_norm_epsilon);

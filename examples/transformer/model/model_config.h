@@ -21,6 +21,7 @@ struct ModelConfig {
   std::int64_t vocab_size() const;
   std::int64_t positions() const;
   std::int64_t width() const;
+  std::int64_t layers() const;
   /// The settings that change what the weights mean, but not their shapes. Checkpoints store it.
   std::string signature() const;
   /// Replaces every dropout rate, for this run alone.

@@ -88,7 +88,9 @@ void EventFile::write_step(const StepReport& report) {
             absl::StrCat(scalar("loss", report.loss),
                          scalar("tokens", static_cast<double>(report.tokens)),
                          scalar("active_ranks", report.active_ranks), scalar("lr", report.lr),
-                         scalar("grad_norm", report.grad_norm), scalar("step_s", report.seconds))));
+                         scalar("grad_norm", report.grad_norm), scalar("step_s", report.seconds),
+                         scalar("exposed_s", report.exposed_seconds),
+                         report.utilisation ? scalar("mfu", *report.utilisation) : "")));
 }
 
 void EventFile::write_evaluation(std::int64_t step, double val_loss) {

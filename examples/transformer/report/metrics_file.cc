@@ -14,12 +14,13 @@ MetricsFile::MetricsFile(std::string path) : path_(std::move(path)), stream_(pat
 }
 
 void MetricsFile::write_step(const StepReport& report) {
-  const nlohmann::ordered_json line = {
+  nlohmann::ordered_json line = {
       {"step", report.step},      {"loss", report.loss},
       {"tokens", report.tokens},  {"active_ranks", report.active_ranks},
       {"lr", report.lr},          {"grad_norm", report.grad_norm},
-      {"step_s", report.seconds},
+      {"step_s", report.seconds}, {"exposed_s", report.exposed_seconds},
   };
+  if (report.utilisation) line["mfu"] = *report.utilisation;
   write_line(line.dump());
 }
 

@@ -99,10 +99,17 @@ std::string Progress::line(const StepReport& report) const {
     absl::StrAppend(&step, "/", *total_steps_);
     time_left = absl::StrCat("  ", format_duration(steps_left * step_seconds), " left");
   }
-  return absl::StrFormat("step %s  loss %.3f  %.0f tokens/s  %d/%d ranks  %s%s", step, report.loss,
+  std::string efficiency;
+  if (report.active_ranks + std::ssize(report.joined_ranks) > 1) {
+    efficiency = absl::StrFormat("  %.0f%% waiting", 100 * report.exposed_seconds / report.seconds);
+  }
+  if (report.utilisation)
+    absl::StrAppendFormat(&efficiency, "  %.0f%% MFU", 100 * *report.utilisation);
+  return absl::StrFormat("step %s  loss %.3f  %.0f tokens/s  %d/%d ranks  %s%s%s", step,
+                         report.loss,
                          static_cast<double>(since_last_line_.tokens) / since_last_line_.seconds,
                          report.active_ranks, report.active_ranks + std::ssize(report.joined_ranks),
-                         format_bytes(report.peak_memory_bytes), time_left);
+                         format_bytes(report.peak_memory_bytes), efficiency, time_left);
 }
 
 }  // namespace transformer

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 namespace transformer {
@@ -19,6 +20,10 @@ struct StepReport {
   /// Before clipping.
   double grad_norm = 0;
   double seconds = 0;
+  /// In which compute waited for data or for other ranks: the mean over the active ones.
+  double exposed_seconds = 0;
+  /// Model FLOPs utilisation, from 0 to 1, if the hardware's peak is known.
+  std::optional<double> utilisation{};
   /// The highest of any rank so far.
   std::int64_t peak_memory_bytes = 0;
   /// Some rank has been.

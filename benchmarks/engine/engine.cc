@@ -1,0 +1,159 @@
+// Measures parts of the engine alone, on the ranks that it is started with. Rank 0 prints one JSON
+// object, of medians in seconds and of bytes.
+//
+// Usage: engine collectives|join|depth|steps
+
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randint.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <fstream>
+#include <functional>
+#include <iostream>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "lockstep/collectives/world_access.h"
+#include "lockstep/examples/transformer/model/gpt2.h"
+#include "lockstep/lockstep.h"
+
+namespace {
+
+using lockstep::World;
+using Figures = std::map<std::string, double>;
+using Work = std::function<void()>;
+
+double seconds_of(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+// The measurements take turns, and the first two rounds are not counted.
+Figures alternate(const World& world, int rounds,
+                  const std::map<std::string, std::function<double()>>& measurements) {
+  std::map<std::string, std::vector<double>> times;
+  for (int round = -2; round < rounds; ++round) {
+    for (const auto& [name, measure] : measurements) {
+      world.barrier();
+      const double seconds = measure();
+      if (round >= 0) times[name].push_back(seconds);
+    }
+  }
+  Figures medians;
+  for (const auto& [name, values] : times) medians[name] = median(values);
+  return medians;
+}
+
+class Training {
+ public:
+  Training(const World& world, const transformer::Gpt2Config& config, std::int64_t batch_size)
+      : model_(config),
+        sharded_(lockstep::fully_shard(
+            *model_, world, lockstep::ShardOptions().units<transformer::Gpt2BlockImpl>())),
+        optimizer_(sharded_),
+        tokens_(at::randint(config.vocab_size, {batch_size, config.n_positions}, at::kLong)) {}
+
+  void step() {
+    sharded_.backward(model_(tokens_).log_softmax(-1).mean().neg(), 1);
+    optimizer_.step();
+  }
+
+ private:
+  transformer::Gpt2 model_;
+  lockstep::ShardedModel sharded_;
+  lockstep::AdamW optimizer_;
+  at::Tensor tokens_;
+};
+
+// So small that nearly all of a step is overhead.
+transformer::Gpt2Config tiny(std::int64_t layers) {
+  return {.vocab_size = 16, .n_positions = 4, .n_embd = 8, .n_layer = layers, .n_head = 1};
+}
+
+Figures collectives(const World& world) {
+  using lockstep::internal::Stream;
+  lockstep::internal::Transport& transport =
+      lockstep::internal::WorldAccess::runtime(world).transport();
+  const at::Tensor whole = at::ones({16 << 20});
+  const at::Tensor other = whole.clone();
+  const auto timed = [](const Work& work) { return [work] { return seconds_of(work); }; };
+  return alternate(world, 41,
+                   {{"copy", timed([&] { whole.copy_(other); })},
+                    {"all_gather", timed([&] { transport.all_gather(Stream::kGather, whole); })},
+                    {"reduce_scatter", timed([&] {
+                       transport.reduce_scatter(Stream::kReduce, whole, lockstep::ReduceOp::kSum);
+                     })}});
+}
+
+Figures join(const World& world) {
+  Training training(
+      world, {.vocab_size = 256, .n_positions = 128, .n_embd = 384, .n_layer = 6, .n_head = 6}, 2);
+  const auto step = [&] { training.step(); };
+  // A Join for every step, so that its start and end are counted at their worst.
+  const auto joined_step = [&] {
+    lockstep::Join join(world);
+    training.step();
+    join.finish();
+  };
+  return alternate(world, 21,
+                   {{"without", [&] { return seconds_of(step); }},
+                    {"inside", [&] { return seconds_of(joined_step); }}});
+}
+
+Figures depth(const World& world) {
+  Training shallow(world, tiny(24), 1);
+  Training deep(world, tiny(240), 1);
+  return alternate(world, 11,
+                   {{"24", [&] { return seconds_of([&] { shallow.step(); }) / 24; }},
+                    {"240", [&] { return seconds_of([&] { deep.step(); }) / 240; }}});
+}
+
+double resident_bytes() {
+  double pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  return pages * static_cast<double>(sysconf(_SC_PAGESIZE));
+}
+
+Figures steps(const World& world) {
+  Training training(world, tiny(4), 1);
+  lockstep::Profiler profiler(world);
+  lockstep::Join join(world);
+  Figures figures;
+  for (int step = 1; step <= 2000; ++step) {
+    training.step();
+    profiler.take_exposed_time();
+    if (step == 200 || step == 2000) figures[std::to_string(step)] = resident_bytes();
+  }
+  join.finish();
+  return figures;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::map<std::string, Figures (*)(const World&)> benchmarks{
+      {"collectives", collectives}, {"join", join}, {"depth", depth}, {"steps", steps}};
+  const auto chosen = argc == 2 ? benchmarks.find(argv[1]) : benchmarks.end();
+  if (chosen == benchmarks.end()) {
+    std::cerr << "Usage: engine collectives|join|depth|steps\n";
+    return 2;
+  }
+  const World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));
+  const Figures figures = chosen->second(world);
+  if (world.rank() > 0) return 0;
+  const auto member = [](std::string* out, const auto& figure) {
+    absl::StrAppendFormat(out, "\"%s\": %.9g", figure.first, figure.second);
+  };
+  std::cout << "{" << absl::StrJoin(figures, ", ", member) << "}\n";
+}

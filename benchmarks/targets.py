@@ -1,0 +1,198 @@
+"""Measures Lockstep against each of its targets for speed and memory, on two CPU ranks."""
+
+import argparse
+import dataclasses
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import compare
+import slow_link
+from chart import bar_charts
+from compare import OURS, Result
+from measure import JobError
+
+ROUNDS = 3
+SMALL = ["--layers=6", "--width=384", "--vocab=256", "--batch_size=2"]
+NAMES = {
+    OURS: "Lockstep",
+    "gloo": "Lockstep on Gloo",
+    "fsdp2": "FSDP2",
+    "deepspeed": "DeepSpeed ZeRO-3",
+    "ddp": "DDP",
+    "floor": "Floor",
+}
+
+
+@dataclasses.dataclass
+class Row:
+    work: str
+    figures: str
+    ratios: Sequence[float]
+    meaning: str
+    least: float | None = None
+    most: float | None = None
+
+    def __str__(self) -> str:
+        ratio = statistics.median(self.ratios)
+        spread = f" ({min(self.ratios):.2f} to {max(self.ratios):.2f})" * (len(self.ratios) > 1)
+        target = ""
+        if self.least is not None:
+            target = f"at least {self.least:g}: {'met' if ratio >= self.least else '**missed**'}"
+        if self.most is not None:
+            target = f"at most {self.most:g}: {'met' if ratio <= self.most else '**missed**'}"
+        return f"| {self.work} | {self.figures} | {ratio:.2f}×{spread} {self.meaning} | {target} |"
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def speed(
+    work: str, results: dict[str, Result], peer: str, least: float | None = None, ours: str = OURS
+) -> Row:
+    own, theirs = results[ours].step_seconds, results[peer].step_seconds
+    figures = f"{statistics.median(own):.2f} s, {NAMES[peer]} {statistics.median(theirs):.2f} s"
+    return Row(work, figures, ratios(theirs, own), "its speed", least)
+
+
+def run_compare(*arguments: str) -> dict[str, Result]:
+    flags = compare.parse_flags([f"--rounds={ROUNDS}", *arguments])
+    with tempfile.TemporaryDirectory() as folder:
+        return compare.measure(compare.make_jobs(flags, Path(folder)), flags)
+
+
+def run_engine(benchmark: str) -> dict[str, list[float]]:
+    """Each figure, from each round."""
+    lockstep, engine = (os.path.abspath(os.environ[name]) for name in ["LOCKSTEP", "ENGINE"])
+    rounds = []
+    for _ in range(ROUNDS):
+        with tempfile.TemporaryDirectory() as folder:
+            output = subprocess.run(
+                [lockstep, "run", "--nproc=2", "--", engine, benchmark],
+                env={**os.environ, "OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"},
+                cwd=folder,
+                stdout=subprocess.PIPE,
+                text=True,
+                check=True,
+                timeout=600,
+            ).stdout
+        rounds.append(json.loads(output[output.index("{") : output.index("}") + 1]))
+    return {name: [figures[name] for figures in rounds] for name in rounds[0]}
+
+
+def gpt2(options: argparse.Namespace) -> Iterator[Row]:
+    more = ["deepspeed", f"--deepspeed={options.deepspeed}"] if options.deepspeed else []
+    results = run_compare(
+        "--memory_of", OURS, "fsdp2", "ddp", "--peers", "gloo", "fsdp2", "ddp", "floor", *more
+    )
+    work = "GPT-2 124M, 1 × 128 tokens"
+    yield speed(work, results, "fsdp2", 2)
+    yield speed("", results, "ddp", 1)
+    if options.deepspeed:
+        yield speed("", results, "deepspeed")
+    floor = speed("", results, "floor")
+    yield Row("", floor.figures, [1 / ratio for ratio in floor.ratios], "its time", most=1.2)
+    memory = {NAMES[name]: one.mebibytes() for name, one in results.items() if one.peak_bytes}
+    figures = f"{memory['Lockstep']:,.0f} MiB, FSDP2 {memory['FSDP2']:,.0f} MiB"
+    shares = ratios(results[OURS].peak_bytes, results["fsdp2"].peak_bytes)
+    yield Row("The same, peak memory", figures, shares, "its memory", most=0.8)
+    yield speed("The same, on Gloo", results, "fsdp2", 1.4, ours="gloo")
+    if options.chart:
+        seconds = {
+            NAMES[name]: statistics.median(one.step_seconds) for name, one in results.items()
+        }
+        options.chart.write_text(bar_charts({"Step (s)": seconds, "Peak memory (MiB)": memory}))
+
+
+def long(_: argparse.Namespace) -> Iterator[Row]:
+    results = run_compare("--seq_len=1024", "--steps=2", "--memory_of", "--peers", "fsdp2", "ddp")
+    yield speed("GPT-2 124M, 1 × 1,024 tokens", results, "fsdp2")
+    yield speed("", results, "ddp")
+
+
+def small(_: argparse.Namespace) -> Iterator[Row]:
+    results = run_compare(*SMALL, "--steps=15", "--memory_of", "--peers", "fsdp2", "floor")
+    yield speed("6 layers, width 384, 2 × 128 tokens", results, "fsdp2", 1.6)
+    yield speed("", results, "floor")
+
+
+def link(_: argparse.Namespace) -> Iterator[Row]:
+    """Compute is a step on one host, and the link's rate makes the transfer take as long."""
+    steps = 15
+    flags = compare.parse_flags(SMALL)
+    with tempfile.TemporaryDirectory() as folder, slow_link.linked_hosts() as hosts:
+        together = compare.make_jobs(flags, Path(folder))[OURS]
+        apart = together.on(hosts)
+        # The difference between two runs leaves out what the start sends.
+        apart.step_seconds(1)
+        short = slow_link.bytes_sent(hosts)
+        apart.step_seconds(1 + steps)
+        step_bytes = (slow_link.bytes_sent(hosts) - 2 * short) / steps
+        compute, free, slow = [], [], []
+        for _round in range(ROUNDS):
+            compute.append(together.step_seconds(steps))
+            free.append(apart.step_seconds(steps))
+            with slow_link.limited(hosts, step_bytes / compute[-1]):
+                slow.append(apart.step_seconds(steps))
+    seconds = statistics.median(compute)
+    work = f"The same, two hosts at {step_bytes / seconds * 8e-9:.1f} Gbit/s"
+    figures = f"{statistics.median(slow):.2f} s, transfer and compute {seconds:.2f} s each"
+    yield Row(work, figures, ratios(slow, compute), "either", most=1.25)
+    figures = f"{statistics.median(slow):.2f} s, with no limit {statistics.median(free):.2f} s"
+    yield Row("", figures, ratios(slow, free), "that")
+
+
+def pair(
+    figures: dict[str, list[float]], above: str, below: str, unit: str
+) -> tuple[str, list[float]]:
+    scale = {"ms": 1e3, "µs": 1e6, "KiB": 2**-10}[unit]
+    first, second = (statistics.median(figures[name]) * scale for name in (above, below))
+    style = ",.1f" if first < 1000 else ",.0f"
+    return f"{first:{style}} {unit}, against {second:{style}}", ratios(
+        figures[above], figures[below]
+    )
+
+
+def parts(_: argparse.Namespace) -> Iterator[Row]:
+    join = pair(run_engine("join"), "inside", "without", "ms")
+    yield Row("Even data inside a Join", *join, "the time without", most=1.02)
+    figures = run_engine("collectives")
+    for name in ["all_gather", "reduce_scatter"]:
+        work = f"{name.replace('_', '-').capitalize()} of 64 MiB"
+        yield Row(work, *pair(figures, name, "copy", "ms"), "a copy", most=2)
+    depth = pair(run_engine("depth"), "240", "24", "µs")
+    yield Row("240 tiny layers: time per layer", *depth, "that of 24", most=1.1)
+    steps = pair(run_engine("steps"), "2000", "200", "KiB")
+    yield Row("2,000 steps: a rank's memory", *steps, "that after 200", most=1.01)
+
+
+def main(arguments: Sequence[str]) -> None:
+    groups = {group.__name__: group for group in [gpt2, long, small, link, parts]}
+    here = Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
+    parser.add_argument("--deepspeed", type=here.joinpath, help="a Python that has DeepSpeed")
+    parser.add_argument("--chart", type=here.joinpath, help="an SVG file to write")
+    options = parser.parse_args(arguments)
+    lines = ["| Work | Measured | Lockstep has | Target |", "|---|---|---|---|"]
+    failures = []
+    for name in options.only:
+        try:
+            lines += map(str, groups[name](options))
+        except (JobError, subprocess.SubprocessError) as error:
+            failures.append(f"{name} was not measured: {error}")
+    print("", *lines, sep="\n")
+    if not options.deepspeed:
+        print("\nDeepSpeed was not measured: it needs --deepspeed.")
+    if failures:
+        sys.exit("\n".join(failures))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
