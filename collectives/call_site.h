@@ -10,8 +10,6 @@ class CallSite {
                                     int line = __builtin_LINE()) {
     return {file, line};
   }
-  /// For calls that Lockstep makes on the user's behalf.
-  static constexpr CallSite unknown() { return {nullptr, 0}; }
 
   constexpr const char* file() const { return file_; }
   constexpr int line() const { return line_; }

@@ -44,7 +44,7 @@ DeviceChoice choose_device(const InitOptions& options, const Placement& placemen
         "there are more ranks than GPUs: local rank ", placement.local_rank, " of ",
         placement.local_size, " sees ", gpus.count, gpus.count == 1 ? " GPU" : " GPUs",
         ". Start one rank per GPU, or let ranks share one with the Gloo transport. If each rank is "
-        "shown only its own GPU, set LOCAL_RANK=0"));
+        "shown only its own GPU, set LOCAL_RANK=0; under srun or mpirun, show each rank all GPUs"));
   }
   DeviceChoice choice{
       {c10::kCUDA, static_cast<c10::DeviceIndex>(placement.local_rank % gpus.count)},

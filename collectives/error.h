@@ -7,7 +7,8 @@
 
 namespace lockstep {
 
-/// Everything that Lockstep throws. Unless it is a WorldError, the world can still be used.
+/// Lockstep's own errors; libtorch's pass through as they are. Unless it is a WorldError, the world
+/// can still be used.
 class Error : public c10::Error {
  public:
   explicit Error(std::string message) : c10::Error(std::move(message)) {}

@@ -114,12 +114,14 @@ Runtime::Backend make_backend(const Rendezvous& met, const DeviceChoice& choice,
 
 std::chrono::milliseconds timeout_of(const InitOptions& options) {
   if (options.timeout().count() <= 0) throw Error("InitOptions::timeout must be positive");
-  return options.timeout();
+  // So that "never" does not overflow a deadline.
+  return std::min<std::chrono::milliseconds>(options.timeout(), std::chrono::days(365));
 }
 
 World make_world(Rendezvous met, const InitOptions& options,
                  const std::function<void(Runtime::Backend&)>& adapt) {
-  auto runtime = std::make_shared<Runtime>(met.placement, std::move(met.trees), options.timeout());
+  auto runtime =
+      std::make_shared<Runtime>(met.placement, std::move(met.trees), timeout_of(options));
   try {
     Runtime::Backend backend = make_backend(met, agree_on_device(*runtime, options), *runtime);
     if (adapt) adapt(backend);

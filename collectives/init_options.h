@@ -18,7 +18,8 @@ enum class TransportKind : std::uint8_t {
 };
 
 struct InitOptions {
-  /// The longest that a rank waits for another, at start-up and ever after.
+  /// The longest that a rank waits for another, at start-up and ever after. More than a year counts
+  /// as one.
   TORCH_ARG(std::chrono::milliseconds, timeout) = std::chrono::minutes(10);
   TORCH_ARG(TransportKind, transport) = TransportKind::kAuto;
   /// CPU or CUDA. By default, CUDA if this build has it and the host has a GPU.

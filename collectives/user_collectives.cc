@@ -57,6 +57,9 @@ void validate(const CollectiveCall& call, const at::Tensor& tensor, int size) {
             c10::str("a first dimension that divides by ", size, ", not ", tensor.sizes()));
   }
   if (!reduces(call.kind)) return;
+  require(!c10::isBarebonesUnsignedType(tensor.scalar_type()) &&
+              !c10::isFloat8Type(tensor.scalar_type()),
+          c10::str("a dtype that has arithmetic, not ", tensor.scalar_type()));
   require(!tensor.is_complex(), "real numbers; use at::view_as_real");
   require(call.op != ReduceOp::kMean || tensor.is_floating_point(),
           "a floating-point tensor for a mean");

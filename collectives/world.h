@@ -34,8 +34,8 @@ class [[nodiscard]] Work {
   ~Work();
 
   /// Returns the result: a tensor per rank for all_gather, none for a barrier, otherwise one. On
-  /// CUDA it is the current stream that waits, not the host. Not collective, and may be called
-  /// again.
+  /// CUDA it is the current stream that waits, not the host. It may be called again. Not
+  /// collective, unless it overwrites a sharded parameter.
   std::vector<at::Tensor> wait();
 
  private:
@@ -48,13 +48,16 @@ class [[nodiscard]] Work {
 /// As the root of a broadcast: the lowest rank that has not joined.
 inline constexpr int kFirstActiveRank = -1;
 
-/// The ranks of one job. A cheap handle: copies, sharded models and Joins all keep the world alive.
-/// When the last of them goes, this rank serves its shards until every rank has got that far.
+/// The ranks of one job. A cheap handle: copies, sharded models, Joins, Works and Profilers all
+/// keep the world alive. When the last of them goes, this rank serves its shards until every rank
+/// has got that far.
 ///
 /// A call marked *collective* must be made by every active rank, in the same order and with
 /// matching arguments; otherwise all ranks throw a WorldError that shows each one's call. Inside a
 /// Join, a rank that has joined takes part by itself and contributes nothing. One thread at a time
-/// may use a world. Tensors may be on any device, and are not tracked by autograd.
+/// may use a world. Tensors must be dense, may be on any device, and are not tracked by autograd.
+/// An unsuitable tensor or root throws an Error on that rank before anything is sent, and the
+/// others go on waiting for its call.
 class World {
  public:
   int rank() const;
@@ -76,8 +79,8 @@ class World {
   void all_reduce(const at::Tensor& tensor, ReduceOp op = ReduceOp::kSum,
                   CallSite site = CallSite::current()) const;
 
-  /// Collective. Returns every rank's tensor, by rank. Their first dimensions may differ, and a
-  /// joined rank's is empty. Scalars come back with one dimension.
+  /// Collective. Returns every rank's tensor, by rank. Only their first dimensions may differ, and
+  /// a joined rank's is empty. Scalars come back with one dimension.
   std::vector<at::Tensor> all_gather(const at::Tensor& tensor,
                                      CallSite site = CallSite::current()) const;
 
@@ -118,7 +121,8 @@ class World {
 
 /// Collective. Connects to the other ranks of a job that `lockstep run`, torchrun, srun or mpirun
 /// started, or that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe. With none of these,
-/// returns a world of one that opens no socket.
+/// returns a world of one that opens no socket. If ranks are missing at the time-out, it throws an
+/// Error that names them.
 World init(const InitOptions& options = {});
 
 /// Collective. The same, for a program that has its own ranks and store. It reads no launcher's

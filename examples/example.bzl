@@ -1,11 +1,14 @@
 """A single-file program that checks its own result."""
 
-def example(name, ranks):
+load("//tools/build:defs.bzl", "UNOPTIMISED")
+
+def example(name, ranks, deps = []):
     """Builds NAME.cc, and runs it on several ranks as NAME_test."""
     native.cc_binary(
         name = name,
         srcs = [name + ".cc"],
-        deps = ["//:lockstep", "@libtorch"],
+        copts = UNOPTIMISED,
+        deps = deps + ["//:lockstep", "@libtorch"],
     )
     launcher = "//tools/cli:lockstep"
     native.sh_test(

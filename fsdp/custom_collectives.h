@@ -6,6 +6,10 @@
 
 namespace lockstep {
 
+namespace internal {
+class GroupView;
+}  // namespace internal
+
 /// The ranks that hold one copy of a model between them, as a custom collective sees them. Each
 /// call is collective over them, and works in place on a contiguous one-dimensional tensor on the
 /// device.
@@ -21,6 +25,11 @@ class ShardGroup {
   /// Sums all ranks' values in this rank's part. The other parts become undefined.
   virtual void reduce_scatter(const at::Tensor& whole) const = 0;
   virtual void all_reduce(const at::Tensor& tensor) const = 0;
+
+ private:
+  // The only subclass, so that calls can be added.
+  friend class internal::GroupView;
+  ShardGroup() = default;
 };
 
 /// Runs on every rank, joined ones too, on one of Lockstep's streams: a worker thread on a CPU, the

@@ -164,13 +164,12 @@ void Engine::set_divide_factor(std::optional<double> factor, CallSite site) {
 }
 
 at::Tensor Engine::read(int flat, const Range& range) {
-  return hold(meeting(Call::kRead, encode(flat, range), describe(flat, range)),
-              CallSite::unknown());
+  return hold(meeting(Call::kRead, encode(flat, range), describe(flat, range)), kUnknownSite);
 }
 
 void Engine::write(int flat, const Range& range, const at::Tensor& values) {
   runtime().sequencer().meet(meeting(Call::kWrite, encode(flat, range), describe(flat, range)),
-                             CallSite::unknown(),
+                             kUnknownSite,
                              [&](const RankSet& active) { store(flat, range, values, active); });
 }
 
@@ -256,7 +255,7 @@ std::string Engine::describe(const Request& request) const {
 
 void Engine::catch_up() {
   const std::vector<int> cleared = placeholders_->take_cleared();
-  if (!cleared.empty()) zero_grad(cleared, CallSite::unknown());
+  if (!cleared.empty()) zero_grad(cleared, kUnknownSite);
 }
 
 void Engine::end_join(int last_joiner) { broadcast_buffers(runtime(), buffers_, last_joiner); }

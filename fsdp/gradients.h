@@ -21,8 +21,8 @@ struct Gradient {
   at::Tensor factor;  // A double scalar, or undefined for 1.
 };
 
-// What can be done with a model's gradients once backward is over. Each call is collective over all
-// ranks, joined ones too, so it belongs in the body of a meeting.
+// What can be done with a model's gradients once backward is over. All ranks, joined ones too, make
+// the same calls, in the body of a meeting.
 class Gradients {
  public:
   Gradients(ModelContext& context, Reducer& reducer, Ledger& ledger)

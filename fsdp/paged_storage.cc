@@ -27,10 +27,11 @@ PagedStorage::PagedStorage(std::weak_ptr<Engine> engine, int flat, std::int64_t 
       flat_(flat) {
   release_data_and_set_meta_custom_data_ptr_error_msg_(
       flat == kPlaceholders
-          ? "This gradient is sharded by Lockstep, and grad() is only a placeholder."
+          ? "This gradient is sharded by Lockstep, and grad() is only a placeholder. To read it, "
+            "use ShardedModel::full_gradient."
           : "This parameter is sharded by Lockstep, so its memory can be used directly (data_ptr, "
-            "accessor, torch::save, a fused TorchScript kernel) only inside a scope: "
-            "`auto scope = sharded.unshard();`");
+            "accessor, torch::save) only inside a scope: `auto scope = sharded.unshard();`. To "
+            "save the model, use lockstep::save_archive or a Checkpointer.");
 }
 
 PagedStorage& PagedStorage::of(const at::Tensor& tensor) {

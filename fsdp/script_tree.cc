@@ -1,4 +1,5 @@
 #include <torch/csrc/jit/api/module.h>
+#include <torch/csrc/jit/codegen/fuser/interface.h>
 
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/module_tree.h"
@@ -29,6 +30,9 @@ ModuleNode module_tree(const torch::jit::Module& root, const ShardOptions& optio
         "a TorchScript module has no C++ submodules for ShardOptions::units to pick; use "
         "units_named or min_unit_elements");
   }
+  // After a few calls the JIT would fuse operators, into kernels that read parameters by pointer.
+  torch::jit::overrideCanFuseOnCPU(false);
+  torch::jit::overrideCanFuseOnGPU(false);
   return visit("", root);
 }
 

@@ -1,5 +1,5 @@
-// Moves values between whole tensors and shards. Every function is collective over all ranks,
-// joined ones too, so it belongs in the body of a meeting.
+// Moves values between whole tensors and shards. `assemble` is collective over a shard group, and
+// the rest over all ranks. Joined ones count, so the ranks must have agreed on the call.
 #pragma once
 
 #include <ATen/core/Tensor.h>

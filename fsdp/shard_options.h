@@ -34,7 +34,8 @@ enum class Strategy : std::uint8_t {
 };
 
 /// The dtypes in which a unit computes and communicates. Shards, their gradients and optimizer
-/// state stay in float, or in double if the parameters were. Buffers and integers are never cast.
+/// state stay in float, or in double if the parameters were. Frozen half-precision parameters stay
+/// so. Buffers and integers are never cast.
 struct MixedPrecisionPolicy {
   /// Of the gathered parameters, and so of the module's own from now on. By default, as they are.
   TORCH_ARG(std::optional<c10::ScalarType>, param_dtype) = std::nullopt;
@@ -47,7 +48,8 @@ struct MixedPrecisionPolicy {
   TORCH_ARG(bool, cast_forward_inputs) = true;
 };
 
-/// Settings for some units, in place of those of ShardOptions.
+/// Settings for some units, in place of those of ShardOptions. Setting either reshard option
+/// replaces both.
 struct UnitOptions {
   TORCH_ARG(std::optional<MixedPrecisionPolicy>, mixed_precision) = std::nullopt;
   TORCH_ARG(std::optional<bool>, reshard_after_forward) = std::nullopt;
@@ -61,8 +63,8 @@ struct UnitOptions {
 /// innermost unit that holds all its uses; what is left forms the root unit. With no rule, the
 /// whole model is one unit under ZeRO-3; the other strategies take a min_unit_elements of 2^20.
 ///
-/// A *pattern* matches dotted paths such as "h.0". `*` stands for any text without a dot, and the
-/// root's path is empty.
+/// A *pattern* matches dotted paths such as "h.0". `*` stands for any text without a dot; `?`,
+/// `[0-3]` and `\` work as in a shell. The root's path is empty.
 class ShardOptions {
  public:
   /// Given a submodule's dotted path and the submodule itself.
@@ -121,16 +123,16 @@ class ShardOptions {
   TORCH_ARG(std::optional<bool>, reshard_after_forward) = std::nullopt;
   /// After a unit's first gather in a step, it is kept sharded over this many consecutive ranks, so
   /// that later gathers stay among them, on one host for instance. It must divide the shard
-  /// dimension.
+  /// dimension, and needs Strategy::kZero3.
   TORCH_ARG(std::optional<int>, reshard_group_size) = std::nullopt;
 
   /// The bytes of gathered parameters to keep at once, besides those of units that stay gathered.
   /// The default holds the two largest units: one in use, one on its way. Units in use are kept
-  /// regardless.
+  /// regardless. It needs Strategy::kZero3.
   TORCH_ARG(std::optional<std::int64_t>, gather_budget_bytes) = std::nullopt;
 
   /// These replace ShardGroup::all_gather for parameters, and ShardGroup::reduce_scatter for
-  /// gradients.
+  /// gradients. Strategy::kDdp has neither, and refuses them.
   TORCH_ARG(CustomCollective, custom_all_gather) = nullptr;
   TORCH_ARG(CustomCollective, custom_reduce_scatter) = nullptr;
   /// May change this rank's part of each reduce-scatter's sum, before replicas add theirs up and

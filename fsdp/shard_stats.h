@@ -23,12 +23,14 @@ struct ShardStats {
   std::int64_t swap_bytes = 0;
   std::int64_t staging_bytes = 0;
 
-  /// Collectives so far, those served for other ranks included, and their unsharded sizes.
+  /// Collectives so far, those served for other ranks included, and their unsharded sizes. A unit
+  /// takes one for each kind of parameter that it holds. Gathers that need no other rank are not
+  /// counted.
   std::int64_t gathers = 0;
   std::int64_t gather_traffic_bytes = 0;
   std::int64_t reduces = 0;
   std::int64_t reduce_traffic_bytes = 0;
-  /// The gathers that this rank started before it needed them.
+  /// The units that this rank made ready before it needed them.
   std::int64_t prefetches = 0;
 };
 

@@ -26,9 +26,9 @@ class RawAccess;
 }  // namespace internal
 
 /// While it lives, some parameters are whole on this rank and their memory can be read directly:
-/// by data_ptr(), an accessor, torch::save or a fused TorchScript kernel. Write through tensor
-/// operators only; a write through a pointer fails the world when the scope ends. An optimizer
-/// cannot step inside a scope.
+/// by data_ptr(), an accessor or torch::save. Write through tensor
+/// operators only; a write through a pointer fails the world when the scope ends. Steps and loads
+/// are refused inside a scope.
 class [[nodiscard]] UnshardScope {
  public:
   UnshardScope(UnshardScope&& other) noexcept;
@@ -48,7 +48,7 @@ class [[nodiscard]] UnshardScope {
 };
 
 /// While it lives, no unit of a model is evicted once it has been gathered, so that generation or a
-/// rollout gathers each only once. A step still drops them all.
+/// rollout gathers each only once. A step, a load or reshard() still drops them all.
 class [[nodiscard]] KeepGatheredScope {
  public:
   KeepGatheredScope(KeepGatheredScope&&) noexcept = default;
@@ -70,7 +70,8 @@ class [[nodiscard]] KeepGatheredScope {
 /// The module is called as before. Forward and backward are not collective: each rank may run any
 /// part of the model, any number of times, and the others serve it. Writing a parameter with a
 /// tensor operator is collective, and all ranks keep the first active rank's result. A parameter's
-/// grad() is a placeholder that throws when read.
+/// grad() is a placeholder that throws when read. Module::zero_grad() is collective, and takes
+/// effect at the next backward or collective call.
 class ShardedModel {
  public:
   /// Runs backward on a loss that is a *sum* over `weight` items, such as tokens. The next step
@@ -98,7 +99,8 @@ class ShardedModel {
   void set_forward_prefetch(const std::string& path, const std::vector<std::string>& next) const;
   void set_backward_prefetch(const std::string& path, const std::vector<std::string>& next) const;
 
-  /// Collective. Divides the gradients of plain backwards by `factor`, not by a number of ranks.
+  /// Collective. Divides the gradients of plain backwards by `factor`, not by a number of ranks,
+  /// whatever JoinOptions say. With nullopt, restores the default.
   void set_gradient_divide_factor(std::optional<double> factor,
                                   CallSite site = CallSite::current()) const;
 
@@ -152,13 +154,17 @@ class ShardedModel {
   std::shared_ptr<internal::Engine> engine_;
 };
 
-/// Collective. Shards `module` in place, and moves it to world.device(). Every rank must have built
-/// the same architecture; all then hold rank 0's parameters and buffers.
+/// Collective, over all ranks: none may have joined. Shards `module` in place, and moves it to
+/// world.device(). Every rank must have built the same architecture; all then hold rank 0's
+/// parameters and buffers. Call it once, on the whole model. Bad options throw an Error and leave
+/// the module unsharded; a later failure, such as a full disk, fails the world.
 [[nodiscard]] ShardedModel fully_shard(torch::nn::Module& module, const World& world,
                                        const ShardOptions& options = {},
                                        CallSite site = CallSite::current());
 
-/// Collective. The same, for a TorchScript module. Choose its units by name or by size.
+/// Collective, likewise. The same, for a TorchScript module. Choose its units by name or by size.
+/// It turns off the JIT's kernel fusion for the whole process, as a fused kernel would bypass
+/// gathering.
 [[nodiscard]] ShardedModel fully_shard(torch::jit::Module& module, const World& world,
                                        const ShardOptions& options = {},
                                        CallSite site = CallSite::current());

@@ -195,7 +195,8 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
     throw Error("min_unit_elements must be at least 1");
   for (const std::string& pattern : OptionsAccess::patterns(options)) {
     if (pick(root, pattern)) continue;
-    throw Error(absl::StrCat("the pattern '", pattern, "' of units_named matches no submodule"));
+    throw Error(absl::StrCat("the pattern '", pattern,
+                             "' of units_named matches no submodule. A * does not match a dot"));
   }
   std::vector<NamedTensor> names;
   list_names(root, names);

@@ -19,10 +19,13 @@ class JoinHook {
 
   /// Runs on each joined rank whenever the active ranks call Join::notify_join_context for this
   /// hook's Joinable. Collectives called here match those that the active ranks make next, and this
-  /// rank counts as active in them. Those that follow the hook's last are served as usual.
+  /// rank counts as active in them. Those that follow the hook's last are served as usual. If it
+  /// throws, the world fails.
   virtual void main_hook() {}
 
-  /// Runs once on every rank, after all have joined. It may call collectives.
+  /// Runs once on every rank, after all have joined. It may call collectives. `is_last_joiner` is
+  /// true on all ranks that were last, so with equal work on every rank. If it throws, so does this
+  /// rank's finish(), without running the later hooks.
   virtual void post_hook(bool /*is_last_joiner*/) {}
 };
 
@@ -37,7 +40,7 @@ class Joinable {
   Joinable& operator=(const Joinable& /*other*/) noexcept { return *this; }
   virtual ~Joinable() = default;
 
-  /// Called once by each Join that lists this object.
+  /// Called once by each enabled Join that lists this object.
   virtual std::unique_ptr<JoinHook> join_hook() = 0;
 
  private:
@@ -46,7 +49,7 @@ class Joinable {
 };
 
 struct JoinOptions {
-  /// With false, the Join does nothing and ranks must do equal work.
+  /// With false, the Join communicates nothing and runs no hook, and ranks must do equal work.
   TORCH_ARG(bool, enable) = true;
   /// With true, all ranks throw EarlyTermination as soon as one has joined while another has more
   /// to do: the former from finish(), the latter from their next collective call.
@@ -74,7 +77,8 @@ class Join {
 
   /// Collective. Serves the active ranks until all have joined, gives every sharded model the last
   /// joiner's buffers, and runs the post hooks in list order. Returns the last rank to join; if
-  /// several were last, the highest. A disabled Join returns size() - 1 at once.
+  /// several were last, the highest. A disabled Join returns size() - 1 at once. A second call
+  /// throws.
   int finish(CallSite site = CallSite::current());
 
   /// Collective. Makes the joined ranks run the main hook of `joinable`, which calls this before

@@ -11,6 +11,10 @@
 
 namespace lockstep {
 
+namespace internal {
+struct PolicyAccess;
+}  // namespace internal
+
 /// Keeps a rank's shards, their gradients and optimizer state in host memory. The optimizer steps
 /// on the CPU.
 struct CPUOffloadPolicy {
@@ -43,10 +47,9 @@ class OffloadPolicy {
   OffloadPolicy(const NVMeOffloadPolicy& nvme) : nvme_(nvme) {}
   // NOLINTEND(google-explicit-constructor)
 
-  const std::optional<CPUOffloadPolicy>& cpu() const { return cpu_; }
-  const std::optional<NVMeOffloadPolicy>& nvme() const { return nvme_; }
-
  private:
+  friend struct internal::PolicyAccess;
+
   std::optional<CPUOffloadPolicy> cpu_;
   std::optional<NVMeOffloadPolicy> nvme_;
 };

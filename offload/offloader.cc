@@ -11,6 +11,12 @@
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
+
+struct PolicyAccess {
+  static const auto& cpu(const OffloadPolicy& policy) { return policy.cpu_; }
+  static const auto& nvme(const OffloadPolicy& policy) { return policy.nvme_; }
+};
+
 namespace {
 
 constexpr std::int64_t kLeastHostBudget = 1 << 20;
@@ -39,10 +45,10 @@ void convert(const at::Tensor& into, const at::Tensor& from, bool non_blocking) 
 }  // namespace
 
 Tiers::Tiers(OffloadPolicy chosen) : policy(std::move(chosen)) {
-  if (const auto& cpu = policy.cpu()) {
+  if (const auto& cpu = PolicyAccess::cpu(policy)) {
     state = Tier::kHost;
     shards = cpu->optimizer_only() ? Tier::kDevice : Tier::kHost;
-  } else if (const auto& nvme = policy.nvme()) {
+  } else if (const auto& nvme = PolicyAccess::nvme(policy)) {
     state = Tier::kFile;
     shards = nvme->shards_in_host_memory() ? Tier::kHost : Tier::kFile;
     check_options(nvme->io());
@@ -65,8 +71,8 @@ std::string Tiers::describe() const {
 
 Offloader::Offloader(Tiers tiers, Streams& streams, c10::Device device)
     : tiers_(std::move(tiers)), streams_(streams), device_(device), pins_(device.is_cuda()) {
-  if (const auto& cpu = tiers_.policy.cpu()) pins_ &= cpu->pin_memory();
-  if (const auto& nvme = tiers_.policy.nvme()) {
+  if (const auto& cpu = PolicyAccess::cpu(tiers_.policy)) pins_ &= cpu->pin_memory();
+  if (const auto& nvme = PolicyAccess::nvme(tiers_.policy)) {
     swap_ = SwapFile::create(nvme->folder(), nvme->io());
   }
 }
@@ -171,7 +177,7 @@ void Offloader::prepare(Stream stream, Tier tier) {
 FileConveyor& Offloader::conveyor(Stream stream) {
   std::unique_ptr<FileConveyor>& own = conveyors_[static_cast<std::size_t>(stream)];
   if (!own) {
-    const auto& nvme = *tiers_.policy.nvme();
+    const auto& nvme = *PolicyAccess::nvme(tiers_.policy);
     const std::int64_t bytes = nvme.host_budget_bytes() / (stream == Stream::kCompute ? 2 : 4);
     own = std::make_unique<FileConveyor>(allocate_pinned(bytes, at::kByte, pins_), nvme.io());
     staging_bytes_ += bytes;

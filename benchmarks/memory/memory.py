@@ -2,6 +2,7 @@
 
 A bare process is the same command with a model of next to no parameters. The mode `strategies`
 trains with AdamW in fp32 and compares with ZeRO's formula. The mode `build` only builds gpt2-xl.
+The mode `nvme` trains it with its state in --offload_dir, and sums the ranks' whole peaks.
 """
 
 import argparse
@@ -121,11 +122,18 @@ def print_table(shape: Shape, label: str, expected: str, rows: Iterator[Row]) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("mode", nargs="?", choices=["strategies", "build"], default="strategies")
-    if parser.parse_args().mode == "strategies":
+    modes = ["strategies", "build", "nvme"]
+    parser.add_argument("mode", nargs="?", choices=modes, default="strategies")
+    parser.add_argument("--offload_dir", default=tempfile.gettempdir(), help="an absolute path")
+    options = parser.parse_args()
+    if options.mode == "strategies":
         print_table(DEEP, "Strategy and ranks", "ZeRO's formula", measure_strategies(DEEP))
-    else:
+    elif options.mode == "build":
         print_table(GPT2_XL, "Rank", "Limit", measure_build(GPT2_XL, ranks=4))
+    else:
+        flags = ["--model=gpt2-xl", "--seq_len=64", "--batch_size=1", "--steps=3", "--offload=nvme"]
+        total = sum(peaks_of(2, [*flags, f"--offload_dir={options.offload_dir}"]))
+        print(f"gpt2-xl on two ranks: {total / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

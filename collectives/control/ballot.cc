@@ -92,7 +92,8 @@ Verdict decide(const Ballot& ballot, bool inside_join) {
     verdict.error = absl::StrCat(
         "ranks are at different collective calls:", describe(ballot.parties),
         inside_join ? "\nRanks that have not joined must make the same calls in the same order."
-                    : "\nIf ranks can run out of data at different times, put the loop inside a "
+                    : "\nAll ranks must make the same calls in the same order. If ranks can run "
+                      "out of data at different times, put the loop inside a "
                       "lockstep::Join.");
   } else if (arguments_differ) {
     verdict.error =

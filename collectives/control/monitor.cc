@@ -201,12 +201,13 @@ void Monitor::wait_for_failure(Clock::duration patience) {
 
 void Monitor::throw_failure() const {
   mark_reported();
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   std::string message = reason_;
   if (!history_.empty()) {
     absl::StrAppend(&message, "\nThe last operations here, oldest first:\n  ",
                     absl::StrJoin(history_, "\n  "));
   }
+  lock.unlock();  // If nothing catches the error, no destructor runs.
   throw WorldError(std::move(message));
 }
 

@@ -22,6 +22,9 @@
 
 namespace lockstep::internal {
 
+// For calls that Lockstep makes on the user's behalf.
+inline constexpr CallSite kUnknownSite = CallSite::current(nullptr, 0);
+
 class Participant {
  public:
   virtual ~Participant() = default;

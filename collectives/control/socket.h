@@ -7,30 +7,12 @@
 #include <string_view>
 #include <utility>
 
+#include "lockstep/collectives/control/file_descriptor.h"
+
 namespace lockstep::internal {
 
 using Clock = std::chrono::steady_clock;
 using Deadline = Clock::time_point;
-
-class FileDescriptor {
- public:
-  FileDescriptor() = default;
-  explicit FileDescriptor(int fd) : fd_(fd) {}
-  FileDescriptor(FileDescriptor&& other) noexcept : fd_(other.release()) {}
-  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  FileDescriptor(const FileDescriptor&) = delete;
-  FileDescriptor& operator=(const FileDescriptor&) = delete;
-  ~FileDescriptor();
-
-  int get() const { return fd_; }
-  int release() { return std::exchange(fd_, -1); }
-
- private:
-  int fd_ = -1;
-};
 
 enum class IoStatus : std::uint8_t { kOk, kClosed, kTimedOut, kCancelled };
 

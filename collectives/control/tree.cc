@@ -13,6 +13,9 @@
 namespace lockstep::internal {
 namespace {
 
+constexpr char kNetworkAdvice[] =
+    ". Allow TCP between the hosts, or choose the interface with GLOO_SOCKET_IFNAME";
+
 // How long a stray connection, such as a port scanner's, can hold up the real ones.
 constexpr auto kGreetingTime = std::chrono::seconds(5);
 
@@ -30,8 +33,8 @@ Link connect_to_parent(int rank, const std::string& entry, Purpose purpose, Dead
   const auto token = reader.next<std::uint64_t>();
   std::optional<Socket> socket = Socket::connect(address, port, deadline);
   if (!socket || socket->send(greeting(token, rank, purpose), deadline) != IoStatus::kOk) {
-    throw Error(
-        absl::StrCat("rank ", rank, " cannot reach rank ", parent, " at ", address, ":", port));
+    throw Error(absl::StrCat("rank ", rank, " cannot reach rank ", parent, " at ", address, ":",
+                             port, kNetworkAdvice));
   }
   return {parent, std::move(*socket)};
 }
@@ -64,8 +67,8 @@ Trees connect_trees(int rank, int size, const std::string& address, const Direct
     while (!arrived.contains(expected)) {
       std::optional<Socket> socket = listener->accept(deadline);
       if (!socket) {
-        throw Error(
-            absl::StrCat("rank ", child, " did not connect to rank ", rank, " at ", address));
+        throw Error(absl::StrCat("rank ", child, " did not connect to rank ", rank, " at ", address,
+                                 kNetworkAdvice));
       }
       std::string message;
       if (socket->receive(message, Clock::now() + kGreetingTime) == IoStatus::kOk) {

@@ -1,16 +1,21 @@
 #include "lockstep/collectives/control/uncaught.h"
 
+#include <cstdio>
 #include <cstdlib>
 #include <exception>
+#include <future>
 #include <mutex>
+#include <thread>
 #include <vector>
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/error.h"
+#include "lockstep/collectives/control/message.h"
 
 namespace lockstep::internal {
 namespace {
+
+constexpr std::chrono::seconds kRelayPatience{3};
 
 void relay_and_terminate();
 
@@ -25,13 +30,30 @@ Relays& relays() {
   return *instance;
 }
 
-void relay_and_terminate() {
-  if (std::current_exception()) {
+void relay(const std::exception_ptr& exception) {
+  try {
+    std::rethrow_exception(exception);
+  } catch (...) {
     const std::scoped_lock lock(relays().mutex);
     for (Monitor* monitor : relays().monitors) {
       monitor->fail(describe_current_exception(monitor->rank()));
     }
   }
+}
+
+// The stack has not been unwound, so this thread may hold any lock that the relay needs.
+void relay_on_another_thread(const std::exception_ptr& exception) try {
+  std::packaged_task<void()> task([exception] { relay(exception); });
+  const std::future<void> done = task.get_future();
+  std::thread(std::move(task)).detach();
+  done.wait_for(kRelayPatience);
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "lockstep: the other ranks cannot be told why this one ends: %s\n",
+               error.what());
+}
+
+void relay_and_terminate() {
+  if (std::current_exception()) relay_on_another_thread(std::current_exception());
   if (relays().previous != nullptr) relays().previous();
   std::abort();
 }
@@ -39,10 +61,8 @@ void relay_and_terminate() {
 std::string current_message() {
   try {
     std::rethrow_exception(std::current_exception());
-  } catch (const c10::Error& error) {
-    return error.what_without_backtrace();
   } catch (const std::exception& error) {
-    return error.what();
+    return message_of(error);
   } catch (...) {
     return "an exception that is no std::exception";
   }

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/message.h"
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
@@ -31,11 +32,6 @@ bool returns(std::shared_ptr<Communicator> communicator, void (Communicator::*ca
   thread.join();
   result.get();
   return true;
-}
-
-std::string message_of(const std::exception& error) {
-  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
-  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
 std::string describe_collective(const char* name, std::size_t bytes) {

@@ -128,6 +128,11 @@ void check_not_one_per_pod(const Placement& placement) {
 
 }  // namespace
 
+std::string chosen_interface() {
+  const std::string interfaces = text_variable("GLOO_SOCKET_IFNAME").value_or("");
+  return interfaces.substr(0, interfaces.find(','));
+}
+
 Placement placement_from_environment() {
   Placement placement;
   const Variables* variables = detect();
@@ -153,8 +158,7 @@ Placement placement_from_environment() {
   placement.is_restart = text_variable("LOCKSTEP_RESTART_COUNT").value_or("0") != "0" ||
                          text_variable("TORCHELASTIC_RESTART_COUNT").value_or("0") != "0";
   placement.names_come_late = text_variable("KUBERNETES_SERVICE_HOST").has_value();
-  const std::string interfaces = text_variable("GLOO_SOCKET_IFNAME").value_or("");
-  placement.interface = interfaces.substr(0, interfaces.find(','));
+  placement.interface = chosen_interface();
   return placement;
 }
 

@@ -25,6 +25,9 @@ struct Placement {
   std::string launcher = "none";
 };
 
+// The first in GLOO_SOCKET_IFNAME, or empty.
+std::string chosen_interface();
+
 // Reads the launcher's variables, and throws if they are malformed. Whether `rank` lies inside the
 // world is left to the rendezvous, which can tell the other ranks.
 Placement placement_from_environment();

@@ -69,7 +69,8 @@ void answer_roll(c10d::Store& store, const Placement& placement) {
     set(store, kProblem,
         absl::StrCat("two processes claim to be rank ", placement.rank,
                      placement.is_restart ? ": it was restarted while the others were starting"
-                                          : ". Is another job using the same MASTER_PORT?"));
+                                          : ". Is another job using the same MASTER_PORT, or "
+                                            "another host the same --node_rank?"));
   } else {
     if (!placement.master_address.empty() && !is_single_host(placement)) {
       const std::string master = resolve(placement.master_address);
@@ -171,7 +172,7 @@ Rendezvous rendezvous(int rank, int size, const StorePtr& store, milliseconds ti
   const std::int64_t generation = store->add(key("lockstep/worlds", rank), 1);
   return meet_in(
       c10::make_intrusive<c10d::PrefixStore>(absl::StrCat("lockstep/", generation), store),
-      {.rank = rank, .size = size}, {timeout});
+      {.rank = rank, .size = size, .interface = chosen_interface()}, {timeout});
 }
 
 }  // namespace lockstep::internal

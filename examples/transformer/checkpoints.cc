@@ -11,8 +11,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "lockstep/examples/transformer/fail.h"
 #include "lockstep/fsdp/optim/optimizer.h"
+#include "lockstep/tools/transformer/fail.h"
 #include "nlohmann/json.hpp"
 
 namespace transformer {
@@ -163,23 +163,28 @@ fs::path Checkpoints::save_step(std::int64_t step) {
 fs::path Checkpoints::save_final(std::int64_t step) {
   if (!options_.merge_lora) return save("final", {});
   // Merging cannot be undone.
-  if (saved_step_ != step) save(absl::StrCat("step-", step), {});
+  if (!finish_background_save() || saved_step_ != step) save(absl::StrCat("step-", step), {});
   return save("final", lockstep::SaveOptions().hidden_tensors(model_.merge_lora()));
 }
 
-fs::path Checkpoints::save(const std::string& name, lockstep::SaveOptions options) {
+bool Checkpoints::finish_background_save() {
   try {
     checkpointer_.wait();
+    return true;
   } catch (const lockstep::WorldError&) {
     throw;
   } catch (const lockstep::Error& error) {
-    // This save may yet succeed, and make up for it.
     if (model_.sharded().world().rank() == 0) {
       std::cerr << absl::StrCat("train: a background save failed: ", error.what_without_backtrace(),
                                 "\n");
     }
-    options.background(false);
+    return false;
   }
+}
+
+fs::path Checkpoints::save(const std::string& name, lockstep::SaveOptions options) {
+  // This save may yet succeed, and make up for one that failed.
+  if (!finish_background_save()) options.background(false);
   // A resumed run may come to a step again.
   checkpointer_.save(options_.output / name, options.replace(!options_.resume.empty()));
   return options_.output / name;

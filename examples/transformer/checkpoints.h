@@ -48,6 +48,8 @@ class Checkpoints {
   void wait() { checkpointer_.wait(); }
 
  private:
+  // Reports a failure, and returns false.
+  bool finish_background_save();
   std::filesystem::path save(const std::string& name, lockstep::SaveOptions options);
 
   CheckpointOptions options_;

@@ -17,7 +17,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "lockstep/examples/transformer/data/loader.h"
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 ABSL_FLAG(std::string, model, "tiny",
           "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face folder or config.json");

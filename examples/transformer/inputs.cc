@@ -4,7 +4,7 @@
 #include <limits>
 #include <utility>
 
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

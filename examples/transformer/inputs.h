@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "lockstep/examples/transformer/data/loader.h"
-#include "lockstep/examples/transformer/model/model_config.h"
 #include "lockstep/examples/transformer/options.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 namespace transformer {
 

@@ -4,13 +4,13 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "lockstep/examples/transformer/fail.h"
 #include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/examples/transformer/model/llama.h"
 #include "lockstep/examples/transformer/model/stored_names.h"
 #include "lockstep/fsdp/checkpoint/weights.h"
 #include "lockstep/fsdp/deferred_init.h"
 #include "lockstep/fsdp/recompute.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

@@ -10,9 +10,9 @@
 
 #include "lockstep/examples/transformer/data/batch.h"
 #include "lockstep/examples/transformer/data/dataset.h"
-#include "lockstep/examples/transformer/model/model_config.h"
 #include "lockstep/examples/transformer/options.h"
 #include "lockstep/fsdp/sharded_model.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 namespace transformer {
 

@@ -23,7 +23,6 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "lockstep/examples/transformer/checkpoints.h"
-#include "lockstep/examples/transformer/fail.h"
 #include "lockstep/examples/transformer/gather_report.h"
 #include "lockstep/examples/transformer/inputs.h"
 #include "lockstep/examples/transformer/language_model.h"
@@ -36,6 +35,7 @@
 #include "lockstep/examples/transformer/report/utilisation.h"
 #include "lockstep/examples/transformer/stop_signal.h"
 #include "lockstep/lockstep.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

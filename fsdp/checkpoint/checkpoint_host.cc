@@ -129,11 +129,17 @@ void CheckpointHost::load(const fs::path& folder, const LoadOptions& options, Ca
       throw Error(absl::StrCat("cannot skip '", name, "': nothing of that name was added"));
     }
   }
-  meet_everyone(runtime(), absl::StrCat("load('", folder.string(), "') on checkpointer #", id_),
-                site, [&] {
-                  finish_save();
-                  restore(folder, options);
-                });
+  // Ranks that restored different things would go on with a mixture.
+  std::string call = absl::StrCat("load('", folder.string(), "') on checkpointer #", id_, ", of");
+  for (const auto& [name, section] : sections_) {
+    if (!name.empty() && std::ranges::count(options.skip(), name) == 0)
+      absl::StrAppend(&call, " ", name);
+  }
+  if (options.keep_hyperparameters()) call += ", keeping hyperparameters";
+  meet_everyone(runtime(), call, site, [&] {
+    finish_save();
+    restore(folder, options);
+  });
 }
 
 std::vector<std::string> CheckpointHost::list(const fs::path& parent, CallSite site) {

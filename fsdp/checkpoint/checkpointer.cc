@@ -86,7 +86,8 @@ void Checkpointer::add(const std::string& name, const DistributedSampler& sample
     const std::string order = read_bytes(open, order_key);
     if (position.samples > 0 && order != order_of(sampler)) {
       throw Error(absl::StrCat("'", open.store.path().string(), "' stopped within an epoch of ",
-                               order, ", and the sampler now has ", order_of(sampler)));
+                               order, ", and the sampler now has ", order_of(sampler),
+                               ". Restore those, or name the sampler in LoadOptions::skip"));
     }
     return [position, shared = DistributedSampler(sampler)]() mutable { shared.seek(position); };
   };

@@ -59,7 +59,8 @@ struct LoadOptions {
 /// is while the Checkpointer is used. Each rank's default random generators are always included.
 class Checkpointer {
  public:
-  /// Collective.
+  /// Collective, over all ranks: none may have joined. Inside a Join, keep it until finish() has
+  /// returned.
   explicit Checkpointer(const World& world, CallSite site = CallSite::current());
   Checkpointer(Checkpointer&& other) noexcept;
   Checkpointer& operator=(Checkpointer&& other) noexcept;
@@ -72,6 +73,7 @@ class Checkpointer {
   void add(const std::string& name, const ShardedModel& model);
   /// Its state, its groups' options, and its step count, which is its place in its schedule.
   void add(const std::string& name, Optimizer& optimizer);
+  /// A disabled scaler stores nothing, and a checkpoint without one leaves it as it is.
   void add(const std::string& name, GradScaler& scaler);
   /// `batches` returns how many this rank has trained in the current pass. After a load, the next
   /// pass starts from there.
@@ -87,7 +89,9 @@ class Checkpointer {
   /// `load` gets what each of the ranks of that time saved, by rank.
   void add_per_rank(const std::string& name, std::function<std::string()> save,
                     std::function<void(const std::vector<std::string>&)> load);
-  /// A file to write beside the weights, such as config.json. load() checks it and no more.
+  /// A file to write beside the weights, such as config.json. It replaces an earlier one of that
+  /// path, and the first active rank's is written. Throws for a path in `training/` or a name that
+  /// passes for weights. load() checks it and no more.
   void add_file(const std::string& relative_path, std::string contents);
 
   /// Collective, and served by joined ranks. Writes a new folder, which appears whole and durable
@@ -99,8 +103,9 @@ class Checkpointer {
   void wait(CallSite site = CallSite::current());
 
   /// Collective, over all ranks: none may have joined. Restores all that was added; the checkpoint
-  /// may hold more. Every byte is checked first, so if this throws a DamagedFile, or an Error for a
-  /// checkpoint that does not fit, it does so on all ranks and has changed nothing.
+  /// may hold more. Pending gradients are kept. Every byte is checked first, so if this throws a
+  /// DamagedFile, or an Error for a checkpoint that does not fit, it does so on all ranks and has
+  /// changed nothing.
   void load(const std::filesystem::path& folder, const LoadOptions& options = {},
             CallSite site = CallSite::current());
   /// Collective, likewise. Loads the newest whole checkpoint among those in `parent`, and returns

@@ -1,5 +1,6 @@
 #include "lockstep/fsdp/checkpoint/consensus.h"
 
+#include "lockstep/collectives/control/message.h"
 #include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/error.h"
 
@@ -20,10 +21,8 @@ void all_or_none(Runtime& runtime, absl::FunctionRef<void()> local) {
     local();
   } catch (const DamagedFile& error) {
     failure = encode(true, std::string(error.what_without_backtrace()));
-  } catch (const c10::Error& error) {
-    failure = encode(false, std::string(error.what_without_backtrace()));
   } catch (const std::exception& error) {
-    failure = encode(false, std::string(error.what()));
+    failure = encode(false, std::string(message_of(error)));
   }
   failure = runtime.channel().any(failure, "reading or writing files");
   if (failure.empty()) return;

@@ -20,6 +20,23 @@ namespace {
 // Holds the name of the model whose tensors are the weights.
 constexpr char kFirstModel[] = "checkpoint/first_model";
 
+// The first model's tensors have no prefix, and all else has one of these.
+bool is_reserved(std::string_view name) {
+  constexpr std::array kPrefixes{"checkpoint/", "model/",  "optimizer/", "rank/",
+                                 "sampler/",    "scaler/", "user/"};
+  return std::ranges::any_of(kPrefixes, [&](const char* each) { return name.starts_with(each); });
+}
+
+void refuse_reserved_names(Engine& engine) {
+  const auto check = [](const std::string& name) {
+    if (!is_reserved(name)) return;
+    throw Error(absl::StrCat("a checkpoint cannot hold a tensor named '", name,
+                             "', as it uses the part up to the slash itself"));
+  };
+  for (const Parameter& parameter : engine.layout().parameters) check(parameter.name);
+  for (const NamedTensor& local : local_tensors(engine)) check(local.name);
+}
+
 void collect_model(const std::string& name, Engine& engine, bool is_first, Contents& contents) {
   const std::string prefix = is_first ? "" : absl::StrCat("model/", name, "/");
   const Layout& layout = engine.layout();
@@ -39,10 +56,7 @@ Section::Restore prepare_model(const std::string& name, Engine& engine, const Te
   const std::string prefix = name == first_name ? "" : absl::StrCat("model/", name, "/");
   const auto own_name = [&](std::string_view stored) -> std::optional<std::string> {
     if (!absl::ConsumePrefix(&stored, prefix)) return std::nullopt;
-    for (const char* kind :
-         {"checkpoint/", "model/", "optimizer/", "rank/", "sampler/", "scaler/", "user/"}) {
-      if (prefix.empty() && stored.starts_with(kind)) return std::nullopt;
-    }
+    if (prefix.empty() && is_reserved(stored)) return std::nullopt;
     return std::string(stored);
   };
   if (std::ranges::none_of(store.tensors(),
@@ -213,6 +227,7 @@ std::map<std::string, at::Generator> generators_of(c10::Device device) {
 
 Section model_section(const std::string& name, const std::shared_ptr<Engine>& engine,
                       bool is_first) {
+  if (is_first) refuse_reserved_names(*engine);
   return {[=](Contents& contents) { collect_model(name, *engine, is_first, contents); },
           [=](const OpenCheckpoint& open) { return prepare_model(name, *engine, open.store); }};
 }

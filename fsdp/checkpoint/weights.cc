@@ -75,10 +75,10 @@ WeightReport load_weights(const ShardedModel& model, const std::filesystem::path
                           const WeightOptions& options, CallSite site) {
   internal::Engine& engine = *internal::ModelAccess::engine(model);
   WeightReport report;
-  internal::meet_everyone(
-      engine.runtime(),
-      absl::StrCat("load_weights('", path.string(), "') on model #", engine.context().id), site,
-      [&] { report = internal::load(engine, path, options); });
+  internal::meet_everyone(engine.runtime(),
+                          absl::StrCat("load_weights('", path.string(), "') on model #",
+                                       engine.context().id, options.strict() ? "" : ", not strict"),
+                          site, [&] { report = internal::load(engine, path, options); });
   return report;
 }
 

@@ -18,7 +18,8 @@ struct WeightOptions {
   using Rename = std::function<std::optional<std::string>(const std::string&)>;
   using Transpose = std::function<bool(const std::string&)>;
 
-  /// Maps a name in the file to the model's, or to nothing to skip that tensor.
+  /// Maps a name in the file to the model's, or to nothing to skip that tensor. Neither callback
+  /// may use the world or a sharded model.
   TORCH_ARG(Rename, rename);
   /// Given the model's name for a matrix, says whether the file holds it transposed.
   TORCH_ARG(Transpose, transpose);

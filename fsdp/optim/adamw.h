@@ -9,10 +9,10 @@ namespace lockstep {
 /// torch::optim::AdamW as one fused pass over each shard, which also divides and clips.
 class AdamW : public Optimizer {
  public:
-  /// Collective. Optimizes all of the model's parameters.
+  /// Collective, over all ranks: none may have joined. Optimizes all of the model's parameters.
   explicit AdamW(const ShardedModel& model, const torch::optim::AdamWOptions& options = {},
                  CallSite site = CallSite::current());
-  /// Collective. Groups that have no AdamWOptions of their own get `defaults`.
+  /// Collective, likewise. Groups that have no AdamWOptions of their own get `defaults`.
   AdamW(const ShardedModel& model, const ParamGroups& groups,
         const torch::optim::AdamWOptions& defaults = {}, CallSite site = CallSite::current());
 };

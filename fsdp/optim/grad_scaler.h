@@ -37,7 +37,8 @@ struct GradScalerOptions {
 /// all ranks, joined ones included.
 class GradScaler {
  public:
-  /// Collective.
+  /// Collective, over all ranks: none may have joined. Inside a Join, keep it until finish() has
+  /// returned.
   explicit GradScaler(const World& world, const GradScalerOptions& options = {},
                       CallSite site = CallSite::current());
   GradScaler(GradScaler&& other) noexcept;

@@ -52,7 +52,7 @@ at::Tensor Optimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_grad(true);
     loss = closure();
   }
-  impl_->step(CallSite::unknown());
+  impl_->step(internal::kUnknownSite);
   return loss;
 }
 

@@ -24,13 +24,15 @@ class UpdateRule;
 /// Steps this rank's shards of a model. Parameter groups name the module's own parameters, as for
 /// any libtorch optimizer, and cannot be added later. Their options may change between steps:
 /// active ranks must agree on them, and joined ranks adopt them. The inherited state() stays empty.
+/// Inside a Join, keep it until finish() has returned.
 class Optimizer : public torch::optim::Optimizer {
  public:
   using ParamGroups = std::vector<torch::optim::OptimizerParamGroup>;
 
-  /// Collective. Runs a torch::optim optimizer on the shards: `wrap<torch::optim::SGD>(model,
-  /// options)`. It must treat each element on its own, as SGD, Adam, RMSprop and Adagrad do. Of an
-  /// options type that is not libtorch's, joined ranks adopt only the learning rate.
+  /// Collective, over all ranks: none may have joined. Runs a torch::optim optimizer on the shards:
+  /// `wrap<torch::optim::SGD>(model, options)`. It must treat each element on its own, as SGD,
+  /// Adam, RMSprop and Adagrad do. Of an options type that is not libtorch's, joined ranks adopt
+  /// only the learning rate.
   template <typename TorchOptimizer, typename Options>
   static Optimizer wrap(const ShardedModel& model, const ParamGroups& groups,
                         const Options& defaults, CallSite site = CallSite::current()) {
@@ -39,7 +41,7 @@ class Optimizer : public torch::optim::Optimizer {
     };
     return Optimizer(model, groups, std::make_unique<Options>(defaults), build, site);
   }
-  /// Collective. The same, for all of the model's parameters.
+  /// Collective, likewise. The same, for all of the model's parameters.
   template <typename TorchOptimizer, typename Options>
   static Optimizer wrap(const ShardedModel& model, const Options& options,
                         CallSite site = CallSite::current()) {

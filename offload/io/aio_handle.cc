@@ -17,6 +17,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/message.h"
 #include "lockstep/offload/cuda/cuda_io.h"
 #include "lockstep/offload/io/notice.h"
 #include "lockstep/offload/io/staged_io.h"
@@ -52,10 +53,13 @@ class TensorIo {
   TensorIo(const TensorIo&) = delete;
   TensorIo& operator=(const TensorIo&) = delete;
   ~TensorIo() {
-    try {
-      wait();
-    } catch (const c10::Error& error) {
-      std::fprintf(stderr, "lockstep: %s\n", error.what_without_backtrace());
+    while (true) {
+      try {
+        wait();
+        return;
+      } catch (const std::exception& error) {
+        std::fprintf(stderr, "lockstep: %s\n", message_of(error));
+      }
     }
   }
 

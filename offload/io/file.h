@@ -1,5 +1,5 @@
-// The seam for file I/O. Checkpoints and swap files do all of theirs through it, so that tests can
-// make any call fail. Every failure is an Error that names the file and the cause.
+// The seam for file I/O. Checkpoints and swap files are read and written through it, so that tests
+// can make any call fail. Every failure is an Error that names the file and the cause.
 #pragma once
 
 #include <cstddef>

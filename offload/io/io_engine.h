@@ -49,8 +49,6 @@ class IoEngine {
                                   std::span<char> bytes, std::int64_t offset,
                                   std::shared_ptr<void> owner = nullptr);
 
-  bool uses_io_uring() const { return !rings_.empty(); }
-
  private:
   struct Request;
   struct Block;

@@ -28,6 +28,37 @@ void on_rank_zero(const World& world, const std::function<void()>& action) {
   world.barrier();
 }
 
+TEST_F(Faults, RanksThatWouldLoadDifferentThingsFail) {
+  expect_all_fail(2, {"different", "of model optimizer", "of optimizer"}, [&](const World& world) {
+    TrainingRun run(world, small);
+    run.checkpointer.save(folder_ / "saved");
+    LoadOptions options;
+    if (world.rank() == 1) options.skip({"model"});
+    run.checkpointer.load(folder_ / "saved", options);
+  });
+}
+
+TEST_F(Faults, ANameThatWouldNotLoadIsRefusedAtOnce) {
+  once_on_ranks(2, [&](const World& world) {
+    torch::nn::Module module;
+    module.register_parameter("model/wte", at::ones({3}));
+    Checkpointer checkpointer(world);
+    const ShardedModel sharded = fully_shard(module, world);
+    EXPECT_THAT([&] { checkpointer.add("model", sharded); }, throws("named 'model/wte'"));
+  });
+}
+
+TEST_F(Faults, StorageThatRanksDoNotShareIsNamed) {
+  once_on_ranks(2, [&](const World& world) {
+    const fs::path own = folder_ / std::to_string(world.rank());
+    fs::create_directory(own);
+    fs::current_path(own);
+    TrainingRun run(world, small);
+    EXPECT_THAT([&] { run.checkpointer.save("saved"); }, throws("needs storage that all share"));
+    EXPECT_FALSE(fs::exists("saved"));
+  });
+}
+
 TEST_F(Faults, AnyDamageToAnyFileIsNamedAndChangesNothing) {
   once_on_ranks(3, [&](const World& world) {
     TrainingRun run(world, small);

@@ -74,6 +74,19 @@ TEST(ToolchainTest, ConcurrentCallsShareOneInstall) {
   EXPECT_EQ(result.out, "library\nlibrary\nlibrary\n1\n") << result.err;
 }
 
+TEST(ToolchainTest, WithOnlyPythonItInstallsThroughRattler) {
+  const auto result = run(R"sh(
+    cat >bin/python3 <<'END'
+#!/usr/bin/env bash
+echo "${*: -1}" >>calls
+[[ $1 != *rattler_install.py ]] || mkdir -p "$2/library"
+END
+    chmod +x bin/python3
+    ls "$(toolchain small)"; cat calls)sh");
+  EXPECT_EQ(result.out, "library\n--version\npy-rattler>=0.15,<1\nlibrary=1.0=cpu*\n")
+      << result.err;
+}
+
 TEST(ToolchainTest, SaysInOneLineWhatToInstall) {
   for (const std::string python : {"", "ln -s $(type -P false) bin/python3; "}) {
     const auto result = run(python + "toolchain small");

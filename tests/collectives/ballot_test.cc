@@ -69,7 +69,7 @@ TEST(Ballot, TheSameCallFromTwoPlacesIsOneMeeting) {
 TEST(Ballot, MismatchesNameEachRanksCall) {
   EXPECT_THAT(
       decide(merge_all({at_meeting(2, 1), at_meeting(1, 2), at_meeting(0, 1)}), false).error,
-      HasSubstr("rank 0 and rank 2: call1 at a.cc:1\n  rank 1: call2 at a.cc:1\nIf ranks"));
+      HasSubstr("rank 0 and rank 2: call1 at a.cc:1\n  rank 1: call2 at a.cc:1\nAll ranks"));
   EXPECT_THAT(decide(merge_all({at_meeting(0, 1, "x"), at_meeting(1, 1, "y")}), true).error,
               HasSubstr("different arguments"));
   EXPECT_THAT(decide(merge_all({at_meeting(0, 1), waiting(1, Stance::kExited)}), false).error,

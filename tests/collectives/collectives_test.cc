@@ -153,6 +153,7 @@ TEST(Collectives, BadArgumentsLeaveTheWorldUsable) {
     EXPECT_THAT([&] { world.all_reduce(at::ones({1}, at::kInt), ReduceOp::kMean); },
                 throws("floating-point"));
     EXPECT_THAT([&] { world.all_reduce(at::ones({1}), ReduceOp::kBitOr); }, throws("integer"));
+    EXPECT_THAT([&] { world.all_reduce(at::ones({1}).to(at::kUInt16)); }, throws("arithmetic"));
     EXPECT_THAT([&] { world.weighted_mean(at::ones({1}), -1); }, throws("weight"));
     world.barrier();
   });

@@ -1,3 +1,4 @@
+#include <ATen/ops/scalar_tensor.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -52,6 +53,17 @@ TEST(Init, WithoutALauncherIsAWorldOfOne) {
     EXPECT_EQ(world.local_rank(), 0);
     world.barrier();
     EXPECT_THAT(own_tcp_addresses(), ::testing::IsEmpty());
+  }));
+}
+
+TEST(Init, TheLongestTimeOutWaitsForALateRank) {
+  expect_success(launch(kTwoRanks, [](int rank) {
+    if (rank == 1) usleep(300'000);
+    const World world = init(test_options().timeout(std::chrono::milliseconds::max()));
+    if (rank == 0) usleep(300'000);
+    const at::Tensor one = at::scalar_tensor(1);
+    world.all_reduce(one);
+    EXPECT_EQ(one.item<int>(), 2);
   }));
 }
 

@@ -1,5 +1,7 @@
 // What training loops do besides forward, backward and step.
 
+#include <torch/csrc/jit/codegen/fuser/interface.h>
+#include <torch/csrc/jit/tensorexpr/kernel.h>
 #include <torch/script.h>
 #include <torch/torch.h>
 
@@ -130,6 +132,23 @@ torch::jit::Module scripted_net() {
       "def forward(self, x):\n  return "
       "self.second.forward(self.first.forward(x)).square().sum()\n");
   return net;
+}
+
+TEST(TorchScript, IsNotFusedOnceItHasWarmedUp) {
+  on_ranks(2, [](const World& world) {
+    // As on a GPU, where fusion is the default.
+    torch::jit::overrideCanFuseOnCPU(true);
+    torch::jit::tensorexpr::getTEMustUseLLVMOnCPU() = false;
+    torch::jit::Module net("Net");
+    net.register_parameter("weight", at::full({4}, 2.0), /*is_buffer=*/false);
+    net.define("def forward(self, x):\n  return (x * self.weight + x).relu()\n");
+    const ShardedModel sharded = fully_shard(net, world);
+    const at::NoGradGuard no_grad;
+    for (int call = 0; call < 5; ++call) {
+      EXPECT_TRUE(
+          is_close(net.forward({at::ones({4}, world.device())}).toTensor(), at::full({4}, 3.0)));
+    }
+  });
 }
 
 TEST(TorchScript, TrainsInAHostProgramWithItsOwnRanksAndStore) {

@@ -18,8 +18,8 @@
 #include <vector>
 
 #include "lockstep/examples/transformer/model/gpt2.h"
-#include "lockstep/examples/transformer/model/model_config.h"
 #include "lockstep/lockstep.h"
+#include "lockstep/tools/transformer/model_config.h"
 #include "nlohmann/json.hpp"
 
 namespace {

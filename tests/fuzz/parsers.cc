@@ -13,9 +13,9 @@
 #include "lockstep/collectives/error.h"
 #include "lockstep/examples/transformer/data/batch.h"
 #include "lockstep/examples/transformer/data/token_file.h"
-#include "lockstep/examples/transformer/model/model_config.h"
 #include "lockstep/fsdp/checkpoint/format/manifest.h"
 #include "lockstep/fsdp/checkpoint/format/safetensors.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 namespace lockstep::testing {
 namespace {

@@ -8,6 +8,8 @@
 #include <random>
 #include <thread>
 
+#include "lockstep/collectives/runtime.h"
+#include "lockstep/collectives/world_access.h"
 #include "lockstep/join/join.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
@@ -80,6 +82,30 @@ TEST(Failure, AnUncaughtExceptionPassesItsMessageOn) {
   });
   EXPECT_EQ(outcomes[1].signal, SIGABRT);
   expect_others_fail(outcomes, 1, {"rank 1 failed: the disk is on fire"});
+}
+
+TEST(Failure, AWorldErrorThatNothingCatchesEndsItsRank) {
+  for (const Outcome& outcome : launch_world({2, kGrace}, [](const World& world) {
+         // As in a main() without a try, nothing on this thread catches it.
+         std::thread([&] {
+           if (world.rank() == 0) world.barrier();
+           Join(world).finish();
+         }).join();
+       })) {
+    EXPECT_EQ(outcome.signal, SIGABRT) << outcome.output;
+    EXPECT_THAT(outcome.output, ::testing::HasSubstr("different collective calls"));
+  }
+}
+
+TEST(Failure, AnUncaughtExceptionEndsItsRankWhateverLocksItHolds) {
+  const auto outcomes = with_rank_one([](const World& world) {
+    // Wakers run under a lock that the relay needs, since it replaces this provisional reason.
+    internal::Monitor& monitor = internal::WorldAccess::runtime(world).monitor();
+    monitor.on_failure([] { throw std::runtime_error("under a lock"); });
+    std::thread([&] { monitor.fail_provisionally("rank 1 failed: so far"); }).join();
+  });
+  EXPECT_EQ(outcomes[1].signal, SIGABRT);
+  expect_others_fail(outcomes, 1, {"rank 1 failed: under a lock"});
 }
 
 TEST(Failure, ACatchOutsideTheJoinCanStillGiveTheReason) {

@@ -174,11 +174,13 @@ TEST_F(Aio, ErrorsNameTheFileAndAreThrownOnce) {
       EXPECT_THAT([&] { handle.wait(); }, throws("/a': Input/output error"));
       handle.wait();
       handle.write_async(buffer, folder_ / "forgotten");
+      handle.write_async(buffer, folder_ / "lost");
     }
     EXPECT_THAT([] { aio_handle(AioOptions().block_size(1000)); }, throws("block_size must be"));
     EXPECT_THAT([] { aio_handle(AioOptions().queue_depth(0)); }, throws("queue_depth must be"));
   });
   EXPECT_THAT(output, HasSubstr("forgotten': Input/output error"));
+  EXPECT_THAT(output, HasSubstr("lost': Input/output error"));
 }
 
 }  // namespace

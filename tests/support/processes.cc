@@ -35,20 +35,9 @@ using internal::Clock;
   setenv("MASTER_ADDR", "127.0.0.1", 1);
   setenv("MASTER_PORT", std::to_string(port).c_str(), 1);
 
-  const auto* result = ::testing::UnitTest::GetInstance()->current_test_info()->result();
-  const int inherited = result->total_part_count();
-  bool failed = false;
-  try {
-    body(rank);
-  } catch (const std::exception& error) {
-    std::printf("rank %d threw: %s\n", rank, error.what());
-    failed = true;
-  }
-  for (int i = inherited; i < result->total_part_count(); ++i) {
-    failed |= result->GetTestPartResult(i).failed();
-  }
+  const bool passed = succeeds([&] { body(rank); });
   std::fflush(nullptr);
-  _exit(failed ? 1 : 0);
+  _exit(passed ? 0 : 1);
 }
 
 std::string read_all(int fd) {
@@ -67,9 +56,25 @@ bool reap(pid_t pid, int flags, Outcome& outcome) {
 
 }  // namespace
 
+bool succeeds(const std::function<void()>& body) {
+  const auto* result = ::testing::UnitTest::GetInstance()->current_test_info()->result();
+  const int inherited = result->total_part_count();
+  try {
+    body();
+  } catch (const std::exception& error) {
+    std::printf("rank %s threw: %s\n", std::getenv("RANK"), error.what());
+    return false;
+  }
+  for (int i = inherited; i < result->total_part_count(); ++i) {
+    if (result->GetTestPartResult(i).failed()) return false;
+  }
+  return true;
+}
+
 std::vector<Outcome> launch(const Launch& options, const std::function<void(int)>& body) {
   const std::filesystem::directory_iterator threads("/proc/self/task");
-  EXPECT_EQ(std::distance(begin(threads), end(threads)), 1) << "it is not safe to fork";
+  EXPECT_TRUE(options.body_execs || std::distance(begin(threads), end(threads)) == 1)
+      << "it is not safe to fork";
   const int port = internal::Listener("127.0.0.1", 0).port();
   std::vector<internal::FileDescriptor> outputs;
   std::vector<pid_t> running;

@@ -21,11 +21,16 @@ struct Launch {
   std::chrono::seconds deadline{120};
   // This rank is not expected to end by itself, and is killed once the others have.
   int stuck_rank = -1;
+  // The body starts another program at once, so this process may have threads.
+  bool body_execs = false;
 };
 
 // Runs `body` in each process, with RANK, WORLD_SIZE and MASTER_* set. A process exits with 1 if
 // the body throws or fails an expectation. None is left when this returns.
 std::vector<Outcome> launch(const Launch& options, const std::function<void(int rank)>& body);
+
+// Whether `body` neither throws nor fails an expectation. It prints what was thrown.
+bool succeeds(const std::function<void()>& body);
 
 // Expects each rank to have exited with 0.
 void expect_success(const std::vector<Outcome>& outcomes);

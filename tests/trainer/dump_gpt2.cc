@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "lockstep/examples/transformer/model/gpt2.h"
-#include "lockstep/examples/transformer/model/model_config.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 4, "usage: dump_gpt2 MODEL SEED OUTPUT");

@@ -1,4 +1,4 @@
-#include "lockstep/examples/transformer/model/model_config.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 #include <fstream>
 #include <stdexcept>

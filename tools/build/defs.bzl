@@ -10,7 +10,8 @@ def lockstep_library(name, copts = [], **kwargs):
     """A library whose headers are included as "lockstep/PACKAGE/FILE.h"."""
     native.cc_library(
         name = name,
-        copts = ["-std=c++20"] + copts,
+        # A user's compiler may have warnings that ours has not.
+        copts = ["-std=c++20"] + ([] if native.repository_name() == "@" else ["-Wno-error"]) + copts,
         include_prefix = ("lockstep/" + native.package_name()).rstrip("/"),
         **kwargs
     )

@@ -5,35 +5,25 @@
 #include <sys/statvfs.h>
 #include <torch/version.h>
 
-#include <cstdlib>
 #include <cstring>
 #include <fstream>
 #include <iterator>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "lockstep/collectives/control/socket.h"
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/placement.h"
+#include "lockstep/kernels/cpu_loops.h"
 #include "lockstep/tools/cli/cores.h"
+#include "lockstep/tools/cli/posix.h"
+#include "lockstep/tools/cli/sizes.h"
 
 namespace lockstep::internal::cli {
 namespace {
 
-constexpr double kMib = 1 << 20;
 constexpr double kLeastSharedBytes = 1024 * kMib;
-
-std::string size_of(double bytes) {
-  return bytes < 1024 * kMib ? absl::StrFormat("%.0f MiB", bytes / kMib)
-                             : absl::StrFormat("%.1f GiB", bytes / kMib / 1024);
-}
-
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 void check_gpus(const Gpus& gpus, std::vector<Check>& checks) {
   for (const std::string& line : describe_cuda()) checks.push_back({"CUDA", line});
@@ -45,8 +35,10 @@ void check_gpus(const Gpus& gpus, std::vector<Check>& checks) {
 }
 
 Check check_instructions() {
-  if (__builtin_cpu_supports("avx512f")) return {"Vector instructions", "AVX-512"};
-  if (__builtin_cpu_supports("avx2")) return {"Vector instructions", "AVX2"};
+  if (const auto best = kernels::best_instruction_set();
+      best != kernels::InstructionSet::kBaseline) {
+    return {"Vector instructions", best == kernels::InstructionSet::kAvx512 ? "AVX-512" : "AVX2"};
+  }
   return {"Vector instructions", "neither AVX2 nor AVX-512",
           "steps on the CPU will be slow; in a virtual machine, pass the host's CPU model through"};
 }
@@ -62,15 +54,16 @@ Check check_io_uring() {
   return {"io_uring", "available"};
 }
 
-Check check_shared_memory() {
+Check check_shared_memory(bool has_gpus) {
   struct statvfs status{};
   const double free = statvfs("/dev/shm", &status) == 0
                           ? static_cast<double>(status.f_bavail * status.f_frsize)
                           : 0;
   return {"Shared memory", size_of(free) + " free in /dev/shm",
-          free < kLeastSharedBytes ? "ranks on one host talk through it; give `docker run "
-                                     "--shm-size=8g`, or mount an emptyDir of medium Memory"
-                                   : ""};
+          has_gpus && free < kLeastSharedBytes
+              ? "NCCL's ranks on one host talk through it; give `docker run "
+                "--shm-size=8g`, or mount an emptyDir of medium Memory"
+              : ""};
 }
 
 Check check_locked_memory(bool has_gpus) {
@@ -137,9 +130,9 @@ void check_variables(std::vector<Check>& checks) {
                       "OMP_NUM_THREADS=1, as torchrun sets it, so work on the CPU has one core",
                       absl::StrCat("to train or step on the CPU, set OMP_NUM_THREADS=", share)});
   }
-  if (const std::string names = variable("GLOO_SOCKET_IFNAME"); !names.empty()) {
+  if (const std::string name = chosen_interface(); !name.empty()) {
     try {
-      address_of_interface(names.substr(0, names.find(',')));
+      address_of_interface(name);
     } catch (const Error& error) {
       checks.push_back(
           {"Variables", error.what_without_backtrace(), "name one of those, or unset it"});
@@ -158,7 +151,7 @@ std::vector<Check> check_host() {
                                check_instructions(),
                                check_huge_pages(),
                                check_io_uring(),
-                               check_shared_memory(),
+                               check_shared_memory(gpus.count > 0),
                                check_locked_memory(gpus.count > 0),
                                check_launcher()});
   check_variables(checks);

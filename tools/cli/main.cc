@@ -1,4 +1,3 @@
-#include <c10/util/Exception.h>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "lockstep/collectives/control/message.h"
 #include "lockstep/tools/cli/commands.h"
 
 namespace lockstep::internal::cli {
@@ -58,10 +58,7 @@ int main(int argc, char** argv) {
   try {
     return cli::dispatch(std::vector<std::string>(argv + 1, argv + argc));
   } catch (const std::exception& error) {
-    const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
-    std::cerr << absl::StrCat(
-        "lockstep: ", torch_error != nullptr ? torch_error->what_without_backtrace() : error.what(),
-        "\n");
+    std::cerr << absl::StrCat("lockstep: ", lockstep::internal::message_of(error), "\n");
     const auto* command_error = dynamic_cast<const cli::CommandError*>(&error);
     return command_error != nullptr ? command_error->exit_code() : 1;
   }

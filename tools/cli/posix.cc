@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cerrno>
+#include <cstdlib>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
@@ -18,8 +19,9 @@ int checked(int result, std::string_view action) {
   throw CommandError(absl::StrCat("cannot ", action, ": ", std::strerror(errno)));
 }
 
-void FileDescriptor::close() {
-  if (fd_ >= 0) ::close(std::exchange(fd_, -1));
+std::string variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
 }
 
 Pipe::Pipe() {

@@ -1,30 +1,18 @@
 // Ownership and error handling for system calls.
 #pragma once
 
+#include <string>
 #include <string_view>
-#include <utility>
+
+#include "lockstep/collectives/control/file_descriptor.h"
 
 namespace lockstep::internal::cli {
 
 // Returns a system call's result. If it is -1, throws a CommandError: "cannot ACTION: reason".
 int checked(int result, std::string_view action);
 
-class FileDescriptor {
- public:
-  explicit FileDescriptor(int fd = -1) : fd_(fd) {}
-  FileDescriptor(FileDescriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
-  FileDescriptor& operator=(FileDescriptor&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    return *this;
-  }
-  ~FileDescriptor() { close(); }
-
-  int get() const { return fd_; }
-  void close();
-
- private:
-  int fd_;
-};
+// An environment variable's value, or empty.
+std::string variable(const char* name);
 
 // Neither end survives an exec.
 struct Pipe {

@@ -66,11 +66,6 @@ struct Job {
   int master_port = 0;
 };
 
-std::string variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
-
 // Fills in what a scheduler has said. Under Slurm, the ranks find the master by themselves.
 void complete(Job& job, const Flags& flags) {
   if (job.nnodes == 1) {

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "lockstep/examples/transformer/data/random.h"
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 

@@ -4,7 +4,7 @@
 #include <system_error>
 
 #include "lockstep/examples/transformer/data/token_file.h"
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

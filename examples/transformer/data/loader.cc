@@ -6,7 +6,7 @@
 #include "lockstep/examples/transformer/data/file_dataset.h"
 #include "lockstep/examples/transformer/data/list_files.h"
 #include "lockstep/examples/transformer/data/random.h"
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

@@ -8,7 +8,7 @@
 #include <system_error>
 #include <utility>
 
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

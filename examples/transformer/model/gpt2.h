@@ -11,8 +11,8 @@
 #include <cstdint>
 #include <functional>
 
-#include "lockstep/examples/transformer/model/gpt2_config.h"  // IWYU pragma: export
 #include "lockstep/examples/transformer/model/projection.h"
+#include "lockstep/tools/transformer/gpt2_config.h"  // IWYU pragma: export
 
 namespace transformer {
 

@@ -10,8 +10,8 @@
 #include <cstdint>
 #include <functional>
 
-#include "lockstep/examples/transformer/model/llama_config.h"  // IWYU pragma: export
 #include "lockstep/examples/transformer/model/projection.h"
+#include "lockstep/tools/transformer/llama_config.h"  // IWYU pragma: export
 
 namespace transformer {
 

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "lockstep/examples/transformer/model/model_config.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 namespace transformer {
 

@@ -12,7 +12,7 @@
 
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

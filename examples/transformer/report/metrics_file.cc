@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 #include "nlohmann/json.hpp"
 
 namespace transformer {

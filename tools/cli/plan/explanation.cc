@@ -5,17 +5,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "lockstep/tools/cli/sizes.h"
 
 namespace lockstep::internal::cli {
 namespace {
 
-constexpr double kMib = 1 << 20;
 constexpr int kMostRanks = 1 << 14;
-
-std::string size_of(double bytes) {
-  return bytes < 1024 * kMib ? absl::StrFormat("%.0f MiB", bytes / kMib)
-                             : absl::StrFormat("%.1f GiB", bytes / kMib / 1024);
-}
 
 std::string why_strategy(const Recipe& recipe, const ModelSize& model) {
   if (recipe.strategy == Sharding::kDdp)

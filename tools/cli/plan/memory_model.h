@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string>
 
-#include "lockstep/examples/transformer/model/model_config.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 namespace lockstep::internal::cli {
 

@@ -1,4 +1,4 @@
-#include "lockstep/examples/transformer/model/model_config.h"
+#include "lockstep/tools/transformer/model_config.h"
 
 #include <algorithm>
 #include <array>
@@ -8,8 +8,8 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "lockstep/examples/transformer/fail.h"
-#include "lockstep/examples/transformer/model/config_json.h"
+#include "lockstep/tools/transformer/config_json.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

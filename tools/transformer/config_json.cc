@@ -1,4 +1,4 @@
-#include "lockstep/examples/transformer/model/config_json.h"
+#include "lockstep/tools/transformer/config_json.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_join.h"
-#include "lockstep/examples/transformer/fail.h"
+#include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {

@@ -6,8 +6,8 @@
 #include <string>
 #include <variant>
 
-#include "lockstep/examples/transformer/model/gpt2_config.h"
-#include "lockstep/examples/transformer/model/llama_config.h"
+#include "lockstep/tools/transformer/gpt2_config.h"
+#include "lockstep/tools/transformer/llama_config.h"
 
 namespace transformer {
 
