@@ -1,5 +1,5 @@
-// Lockstep's whole public API. Only the headers listed here are public, and in them, nothing in
-// lockstep::internal is.
+// Lockstep's public API. Only the headers listed here and "lockstep/testing.h" are public, and in
+// them, nothing in lockstep::internal is.
 #pragma once
 
 #include "lockstep/collectives/call_site.h"         // IWYU pragma: export

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 UMBRELLA = Path("lockstep.h")
+HARNESS = Path("tests/harness/testing.h")
 INCLUDE = re.compile(r'#include "lockstep/(.*?)"')
 HIDDEN = re.compile(
     r"namespace (?:internal|torch::\w+|c10d) \{.*?\}  // namespace|^ private:.*?^\};", re.S | re.M
@@ -44,11 +45,18 @@ def test_each_kind_of_name_is_found():
     assert not {"Engine", "stride", "runtime_", "model"} & found
 
 
-@pytest.mark.parametrize("file", ["tests/api/every_name.cc", "docs/api.md"])
-def test_every_public_name_appears(file):
+@pytest.mark.parametrize(
+    ("file", "headers"),
+    [
+        ("tests/api/every_name.cc", public_headers()),
+        ("tests/harness/testing_test.cc", [HARNESS]),
+        ("docs/api.md", [*public_headers(), HARNESS]),
+    ],
+)
+def test_every_public_name_appears(file, headers):
     text = Path(file).read_text()
     code = (
         " ".join(re.findall("`(.*?)`", text)) if file.endswith(".md") else re.sub("//.*", "", text)
     )
     words = set(re.findall(r"\w+", code))
-    assert [name for header in public_headers() for name in names_in(header) - words] == []
+    assert [name for header in headers for name in names_in(header) - words] == []

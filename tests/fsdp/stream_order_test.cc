@@ -1,4 +1,4 @@
-// Every multi-rank test runs under the stream-order checker. This one shows that it has teeth.
+// The engine's multi-rank tests run under the stream-order checker. This shows that it has teeth.
 
 #include <algorithm>
 

@@ -83,6 +83,11 @@ TEST(RunOnRanks, AHangEndsAtTheDeadline) {
       "deadline", [](const World&) { pause(); }, kOneRank().deadline(std::chrono::seconds(1)));
 }
 
+TEST(RunOnRanks, TheOptionsReachInit) {
+  expect_one_failure(
+      "not on META", [](const World&) {}, kOneRank().init(InitOptions().device_type(c10::kMeta)));
+}
+
 TEST(RunOnRanks, TheNumberOfRanksIsChecked) {
   EXPECT_THROW(run_on_ranks([](const World&) {}, RankOptions().ranks(0)), Error);
 }
