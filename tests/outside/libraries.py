@@ -19,6 +19,11 @@ UNUSED_MODULES = [
     "rules_python",
     "zlib",
 ]
+# What Bazel expects of a module, beyond its name.
+EXTENSIONS = {
+    "platforms": "host = use_extension('//host:extension.bzl', 'host_platform')\n"
+    "use_repo(host, 'host_platform')\n",
+}
 
 
 def write(path, text):
@@ -73,7 +78,10 @@ def main():
     for name in UNUSED_MODULES:
         write(folder / name / "BUILD.bazel", "")
     for module in folder.iterdir():
-        write(module / "MODULE.bazel", f"module(name = {module.name!r})\n")
+        write(
+            module / "MODULE.bazel",
+            f"module(name = {module.name!r})\n{EXTENSIONS.get(module.name, '')}",
+        )
 
 
 if __name__ == "__main__":
