@@ -51,9 +51,9 @@ SignalQueue::SignalQueue() {
     sigaction(signal, &action, nullptr);
     sigaddset(&queued_, signal);
   }
-  sigset_t blocked = queued_;
-  sigaddset(&blocked, SIGPIPE);
-  sigprocmask(SIG_BLOCK, &blocked, nullptr);
+  sigprocmask(SIG_BLOCK, &queued_, nullptr);
+  // Ignored, it would be inherited. Blocked, it would stay pending and strike when unblocked.
+  std::signal(SIGPIPE, [](int) {});
 }
 
 std::optional<SignalQueue::Signal> SignalQueue::wait(absl::Duration limit) const {
