@@ -74,6 +74,14 @@ TEST(ToolchainTest, ConcurrentCallsShareOneInstall) {
   EXPECT_EQ(result.out, "library\nlibrary\nlibrary\n1\n") << result.err;
 }
 
+TEST(ToolchainTest, DifferentEnvironmentsAreInstalledOneAtATime) {
+  const auto result = run(R"(
+    fake conda; echo 'echo begin >>order; sleep 0.5; echo end >>order' >during
+    echo other=2 >third_party/environments/other.txt
+    for name in small other; do toolchain $name >/dev/null & done; wait; cat order)");
+  EXPECT_EQ(result.out, "begin\nend\nbegin\nend\n") << result.err;
+}
+
 TEST(ToolchainTest, WithOnlyPythonItInstallsThroughRattler) {
   const auto result = run(R"sh(
     cat >bin/python3 <<'END'
