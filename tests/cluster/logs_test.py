@@ -1,5 +1,7 @@
 """`lockstep logs`, on real failures and on what other programs write."""
 
+import os
+
 import pytest
 from jobs import LOCKSTEP, run, uneven_run
 
@@ -12,6 +14,7 @@ def diagnose(folder):
     return run([LOCKSTEP, "logs", "logs"], folder)
 
 
+@pytest.mark.skipif("LOCKSTEP_TEST_SANITIZED" in os.environ, reason="a sanitizer exceeds the limit")
 def test_a_rank_that_runs_out_of_memory(tmp_path):
     limit = ["sh", "-c", 'test $RANK = 0 || ulimit -d 700000; exec "$@"', "sh"]
     command = [*uneven_run(tmp_path), "--model=gpt2", "--steps=1"]

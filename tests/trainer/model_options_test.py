@@ -37,8 +37,10 @@ def default(run: Runs) -> Metrics:
     return metrics
 
 
-def assert_close(actual: Metrics, expected: Metrics, rel: float = 1e-4) -> None:
-    for name in ["loss", "grad_norm", "val_loss"]:
+def assert_close(
+    actual: Metrics, expected: Metrics, losses: float = 1e-4, norm: float = 1e-4
+) -> None:
+    for name, rel in [("loss", losses), ("grad_norm", norm), ("val_loss", losses)]:
         assert column(actual, name) == pytest.approx(column(expected, name), rel=rel), name
 
 
@@ -67,13 +69,14 @@ def test_recompute_changes_nothing(run: Runs, flag: str) -> None:
     assert_close(run(flag, "--recompute"), run(flag))
 
 
-@pytest.mark.parametrize(("precision", "rel"), [("bf16", 2e-2), ("fp16", 2e-3)])
+@pytest.mark.parametrize(("precision", "epsilon"), [("bf16", 2**-7), ("fp16", 2**-10)])
 def test_half_precision_stays_close(
-    run: Runs, default: Metrics, precision: str, rel: float
+    run: Runs, default: Metrics, precision: str, epsilon: float
 ) -> None:
     metrics = run(f"--precision={precision}")
     assert column(metrics, "loss") != column(default, "loss")
-    assert_close(metrics, default, rel)
+    # Rounding averages out in a loss, but moves the norm by up to about two epsilons.
+    assert_close(metrics, default, losses=epsilon / 2, norm=4 * epsilon)
 
 
 def test_fp16_skips_the_steps_that_overflow(tmp_path: Path) -> None:
