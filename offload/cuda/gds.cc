@@ -1,6 +1,8 @@
 #include "lockstep/offload/cuda/cuda_io.h"
 
-#include <c10/cuda/CUDAFunctions.h>
+// cuFile is an optional part of the CUDA toolkit.
+#if __has_include(<cufile.h>)
+
 #include <cuda_runtime_api.h>
 #include <cufile.h>
 #include <dlfcn.h>
@@ -10,7 +12,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
 namespace {
@@ -48,45 +49,30 @@ struct CuFile {
 
 }  // namespace
 
-bool pin_pages(void* data, std::size_t bytes) {
-  if (c10::cuda::device_count() == 0) return false;
-  const cudaError_t status = cudaHostRegister(data, bytes, cudaHostRegisterPortable);
-  if (status == cudaSuccess) return true;
-  cudaGetLastError();  // Or the next kernel launch would report it.
-  throw Error(
-      absl::StrCat("cannot pin ", bytes, " bytes of host memory: ", cudaGetErrorString(status)));
-}
-
-void unpin_pages(void* data) {
-  // libtorch does not track this memory, so a copy may still be on its way.
-  cudaDeviceSynchronize();
-  if (cudaHostUnregister(data) != cudaSuccess) cudaGetLastError();
-}
-
 std::string transfer_by_gds(IoCall call, const File& file, std::span<char> device_bytes,
                             std::int64_t offset) {
-  static const CuFile kCuFile;
-  if (!kCuFile.obstacle.empty()) return kCuFile.obstacle;
+  static const CuFile cu_file;
+  if (!cu_file.obstacle.empty()) return cu_file.obstacle;
   // cuFile uses the driver's API, which needs this thread to have a context.
   if (const cudaError_t status = cudaFree(nullptr); status != cudaSuccess) {
     return cudaGetErrorString(status);
   }
-  CUfileDescr_t description{};
-  description.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD;
-  description.handle.fd = file.descriptor();
+  CUfileDescr_t description = {.type = CU_FILE_HANDLE_TYPE_OPAQUE_FD,
+                               .handle = {.fd = file.descriptor()},
+                               .fs_ops = nullptr};
   CUfileHandle_t handle = nullptr;
-  if (const CUfileError_t status = kCuFile.register_handle(&handle, &description);
+  if (const CUfileError_t status = cu_file.register_handle(&handle, &description);
       status.err != CU_FILE_SUCCESS) {
     return cufileop_status_error(status.err);
   }
-  const absl::Cleanup deregister = [handle] { kCuFile.deregister_handle(handle); };
+  const absl::Cleanup deregister = [handle] { cu_file.deregister_handle(handle); };
   while (!device_bytes.empty()) {
     std::size_t size = device_bytes.size();
     if (const int fault = injected_fault(call, file.path(), size))
       return std::generic_category().message(fault);
     const ssize_t count = call == IoCall::kRead
-                              ? kCuFile.read(handle, device_bytes.data(), size, offset, 0)
-                              : kCuFile.write(handle, device_bytes.data(), size, offset, 0);
+                              ? cu_file.read(handle, device_bytes.data(), size, offset, 0)
+                              : cu_file.write(handle, device_bytes.data(), size, offset, 0);
     if (count == 0 && call == IoCall::kRead) file.fail_truncated(offset + std::ssize(device_bytes));
     if (count == -1) return std::generic_category().message(errno);
     if (count <= 0) return cufileop_status_error(static_cast<CUfileOpError>(-count));
@@ -97,3 +83,15 @@ std::string transfer_by_gds(IoCall call, const File& file, std::span<char> devic
 }
 
 }  // namespace lockstep::internal
+
+#else
+
+namespace lockstep::internal {
+
+std::string transfer_by_gds(IoCall, const File&, std::span<char>, std::int64_t) {
+  return "Lockstep was built with a CUDA toolkit that has no cufile.h";
+}
+
+}  // namespace lockstep::internal
+
+#endif
