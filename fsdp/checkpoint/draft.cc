@@ -73,8 +73,7 @@ void Draft::await_publication(bool all_written) {
 void Draft::abandon() noexcept {
   abandoned_ = true;
   publishing_ = {};
-  std::error_code ignored;  // The next save tries again.
-  if (rank_ == 0) fs::remove_all(folder_, ignored);
+  if (rank_ == 0) try_remove_path(folder_);  // If it fails, the next save tries again.
 }
 
 void Draft::write(const std::string& file, const at::Tensor& piece) {

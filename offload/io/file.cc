@@ -1,6 +1,7 @@
 #include "lockstep/offload/io/file.h"
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -196,13 +197,19 @@ bool exchange_paths(const fs::path& a, const fs::path& b) {
   return exchanged == 0;
 }
 
+// Not fs::remove_all: PyTorch's wheels export a copy of it that crashes (pytorch/pytorch#133437).
+bool try_remove_path(const fs::path& path) noexcept {
+  constexpr int kOpenFolders = 16;
+  if (struct stat status; lstat(path.c_str(), &status) != 0) return errno == ENOENT;
+  const auto remove_entry = [](const char* entry, const struct stat*, int, FTW*) {
+    return std::remove(entry) == 0 || errno == ENOENT ? 0 : -1;
+  };
+  return nftw(path.c_str(), remove_entry, kOpenFolders, FTW_DEPTH | FTW_PHYS) == 0;
+}
+
 void remove_path(const fs::path& path) {
-  const auto removed = attempt(IoCall::kRemove, path, 0, [&](std::size_t) {
-    std::error_code error;
-    fs::remove_all(path, error);
-    errno = error.value();
-    return error ? -1 : 0;
-  });
+  const auto removed = attempt(IoCall::kRemove, path, 0,
+                               [&](std::size_t) { return try_remove_path(path) ? 0 : -1; });
   if (removed < 0) fail_io("remove", path, errno);
 }
 

@@ -84,7 +84,9 @@ void sync_folder(const std::filesystem::path& path);
 void rename_path(const std::filesystem::path& from, const std::filesystem::path& to);
 // Swaps two paths in one step. Returns false where the file system cannot.
 bool exchange_paths(const std::filesystem::path& a, const std::filesystem::path& b);
-// With all below it, if it exists.
+// With all below it, if it exists. Symbolic links are not followed.
 void remove_path(const std::filesystem::path& path);
+// The same, but a failure returns false and sets errno.
+bool try_remove_path(const std::filesystem::path& path) noexcept;
 
 }  // namespace lockstep::internal

@@ -275,11 +275,12 @@ void use_optimizers_and_checkpoints(const ls::World& world, const fs::path& fold
       "own", [] { return "b"; },
       [&](const std::vector<std::string>& all) { restored += all.at(1); });
   checkpointer.add_file("config.json", "{}");
+  checkpointer.save(folder / "step-0");
   checkpointer.save(
       folder / "step-1",
       ls::SaveOptions().background(true).keep_last(1).replace(true).hidden_tensors({"first.bias"}));
   checkpointer.wait();
-  TORCH_CHECK(ls::is_checkpoint(folder / "step-1"));
+  TORCH_CHECK(ls::is_checkpoint(folder / "step-1") && !fs::exists(folder / "step-0"));
   TORCH_CHECK(first_of(adamw.step([&] { return filled(world, 7); })) == 7);
   checkpointer.load(folder / "step-1", ls::LoadOptions().skip({"own"}).keep_hyperparameters(true));
   TORCH_CHECK(restored == "a" && adamw.step_count() == 1);
@@ -334,6 +335,14 @@ void use_tensor_io(const fs::path& file) {
   TORCH_CHECK(throws<ls::DamagedFile>([&] { ls::gds_handle().read(buffer, file, 20); }));
 }
 
+// fs::remove_all crashes in a program that links PyTorch's wheel.
+void remove_tree(const fs::path& path) {
+  if (fs::is_directory(path)) {
+    for (const auto& entry : fs::directory_iterator(path)) remove_tree(entry);
+  }
+  fs::remove(path);
+}
+
 }  // namespace
 
 int main() {
@@ -354,5 +363,5 @@ int main() {
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();
-  if (world.rank() == 0) fs::remove_all(folder);
+  if (world.rank() == 0) remove_tree(folder);
 }
