@@ -1,10 +1,10 @@
 """A single-file program that checks its own result."""
 
-load("//tools/build:defs.bzl", "UNOPTIMISED")
+load("//tools/build:defs.bzl", "UNOPTIMISED", "lockstep_binary")
 
 def example(name, ranks, deps = []):
     """Builds NAME.cc, and runs it on several ranks as NAME_test."""
-    native.cc_binary(
+    lockstep_binary(
         name = name,
         srcs = [name + ".cc"],
         copts = UNOPTIMISED,

@@ -6,23 +6,47 @@ TESTS = ["//tests:__subpackages__", "//benchmarks:__subpackages__"]
 # Tests take longer to compile than to run.
 UNOPTIMISED = ["-O0", "-U_FORTIFY_SOURCE"]
 
-def lockstep_library(name, copts = [], **kwargs):
+def _with_precompiled_header(copts):
+    """Returns the flags and the dependencies. A header serves only the flags that it was made with."""
+    if native.repository_name() != "@":
+        # A user's compiler may have warnings that ours has not.
+        return ["-std=c++20", "-Wno-error"] + copts, []
+    flags = ["-std=c++20"] + copts
+    if copts not in [[], UNOPTIMISED]:
+        return flags, []
+    header = "//tools/build:" + ("unoptimised_header" if copts else "optimised_header")
+    return (
+        flags + if_precompiled(["-include-pch", "$(execpath {})".format(header)]),
+        if_precompiled([header]),
+    )
+
+def if_precompiled(present):
+    return select({Label(":precompiled"): present, "//conditions:default": []})
+
+def lockstep_library(name, copts = [], implementation_deps = [], **kwargs):
     """A library whose headers are included as "lockstep/PACKAGE/FILE.h"."""
+    flags, header = _with_precompiled_header(copts)
     native.cc_library(
         name = name,
-        # A user's compiler may have warnings that ours has not.
-        copts = ["-std=c++20"] + ([] if native.repository_name() == "@" else ["-Wno-error"]) + copts,
+        copts = flags,
+        implementation_deps = implementation_deps + header,
         include_prefix = ("lockstep/" + native.package_name()).rstrip("/"),
+        linkstatic = True,
         **kwargs
     )
 
+def lockstep_binary(name, deps = [], copts = [], **kwargs):
+    flags, header = _with_precompiled_header(copts)
+    native.cc_binary(name = name, copts = flags, deps = deps + header, **kwargs)
+
 def lockstep_cc_test(name, deps = [], copts = [], size = "medium", **kwargs):
     """A GoogleTest in NAME.cc."""
+    flags, header = _with_precompiled_header(UNOPTIMISED + copts)
     native.cc_test(
         name = name,
         srcs = [name + ".cc"],
-        copts = UNOPTIMISED + copts,
-        deps = deps + ["@googletest//:gtest_main"],
+        copts = flags,
+        deps = deps + header + ["@googletest//:gtest_main"],
         size = size,
         **kwargs
     )
