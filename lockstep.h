@@ -27,3 +27,4 @@
 #include "lockstep/offload/io/aio_handle.h"         // IWYU pragma: export
 #include "lockstep/offload/io/aio_options.h"        // IWYU pragma: export
 #include "lockstep/offload/offload_policy.h"        // IWYU pragma: export
+#include "lockstep/operators/fused.h"               // IWYU pragma: export

@@ -1,8 +1,9 @@
-"""Compares the trainer's step time and memory with PyTorch's, on the same GPT-2 and mock data.
+"""Compares the trainer's step time and memory with PyTorch's, on the same model and mock data.
 
 The peers are FSDP2, DDP and the floor: forward and backward alone, with no optimizer and no
-exchange of gradients. `gloo` is Lockstep on Gloo, and `deepspeed` is ZeRO-3.
-The defaults are GPT-2 124M in fp32 with AdamW.
+exchange of gradients. `compiled` is FSDP2 with torch.compile, `transformers` is that library's
+Llama under FSDP2, and `deepspeed` is ZeRO-3. `gloo` and `unfused` are Lockstep, on Gloo and with
+plain operators. The defaults are GPT-2 124M in fp32 with AdamW.
 """
 
 import argparse
@@ -19,7 +20,22 @@ from measure import Job, JobError
 
 OURS = "lockstep"
 PEERS = ["fsdp2", "ddp", "floor"]
+OUR_VARIANTS = {"gloo": "--transport=gloo", "unfused": "--fused=false"}
 HEAD_WIDTH = 64
+LLAMA_FIELDS = [
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+]
+LLAMAS = {
+    "tiny": (256, 64, 128, 1, 2, 1),
+    "narrow": (128256, 128, 512, 2, 2, 2),
+    "smollm2": (49152, 576, 1536, 30, 9, 3),
+    "1b": (128256, 2048, 8192, 16, 32, 8),
+}
 
 
 @dataclasses.dataclass
@@ -55,6 +71,10 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
         ("rounds", 3, "timed runs per engine"),
     ]:
         parser.add_argument(f"--{name}", type=positive, default=default, help=meaning)
+    parser.add_argument("--llama", choices=LLAMAS, help="in place of GPT-2 and its three sizes")
+    parser.add_argument(
+        "--fused", action="store_true", help="without it, the ratios are of engines alone"
+    )
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], default="cpu", help="cuda takes a GPU per rank"
     )
@@ -65,14 +85,12 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--peers",
         nargs="+",
-        choices=[*PEERS, "gloo", "deepspeed"],
+        choices=[*PEERS, *OUR_VARIANTS, "compiled", "transformers", "deepspeed"],
         default=PEERS,
         help="which to run",
     )
     parser.add_argument("--deepspeed", default=sys.executable, help="a Python that has DeepSpeed")
-    parser.add_argument(
-        "--memory_of", nargs="*", default=[OURS, *PEERS], help="whose memory to measure"
-    )
+    parser.add_argument("--memory_of", nargs="*", help="whose memory to measure, if not everyone's")
     parser.add_argument(
         "--trainer_flag",
         action="append",
@@ -82,12 +100,21 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     flags = parser.parse_args(arguments)
     if flags.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
+    if "transformers" in flags.peers and not flags.llama:
+        parser.error("the peer transformers needs --llama")
     return flags
 
 
-def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
-    """Every engine gets the same description of the work."""
-    config = {
+def config_of(flags: argparse.Namespace) -> dict[str, object]:
+    if flags.llama:
+        return {
+            "model_type": "llama",
+            "max_position_embeddings": flags.seq_len,
+            "tie_word_embeddings": True,
+            **dict(zip(LLAMA_FIELDS, LLAMAS[flags.llama], strict=True)),
+        }
+    return {
+        "model_type": "gpt2",
         "vocab_size": flags.vocab,
         "n_positions": max(1024, flags.seq_len),
         "n_embd": flags.width,
@@ -95,7 +122,11 @@ def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
         "n_head": flags.width // HEAD_WIDTH,
         **dict.fromkeys(["attn_pdrop", "embd_pdrop", "resid_pdrop"], 0),
     }
-    (folder / "config.json").write_text(json.dumps(config))
+
+
+def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
+    """Every engine gets the same description of the work."""
+    (folder / "config.json").write_text(json.dumps(config_of(flags)))
     work = [
         f"--model={folder}/config.json",
         f"--batch_size={flags.batch_size}",
@@ -103,18 +134,18 @@ def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
         f"--clip={flags.clip}",
         "--lr=3e-4",
         "--weight_decay=0.1",
+        f"--precision={flags.precision}",
     ]
-    if flags.precision != "fp32":
-        work.append(f"--precision={flags.precision}")
     # Asking for NCCL keeps a trainer that has no CUDA from running on the CPU.
     transport = ["--transport=nccl"] if flags.device == "cuda" else []
-    commands = {OURS: [os.environ["TRAIN"], "--data=mock", *work, *transport, *flags.trainer_flag]}
+    own = ["--data=mock", f"--fused={flags.fused}", *transport, *flags.trainer_flag]
+    commands = {OURS: [os.environ["TRAIN"], *work, *own]}
     peer_program = str(Path(__file__).with_name("torch_train.py"))
     for peer in flags.peers:
         python = flags.deepspeed if peer == "deepspeed" else sys.executable
         commands[peer] = [python, "-B", peer_program, peer, flags.device, *work]
-    if "gloo" in flags.peers:
-        commands["gloo"] = [*commands[OURS], "--transport=gloo"]
+        if peer in OUR_VARIANTS:
+            commands[peer] = [*commands[OURS], OUR_VARIANTS[peer]]
     return {
         name: Job(command, flags.ranks, flags.threads, flags.device)
         for name, command in commands.items()
@@ -129,10 +160,10 @@ def measure(jobs: Mapping[str, Job], flags: argparse.Namespace) -> dict[str, Res
         for name in order:
             seconds = jobs[name].step_seconds(flags.steps)
             results[name].step_seconds.append(seconds)
-            print(f"round {number:<3}{name:10}{seconds:8.3f} s", flush=True)
-            if name in flags.memory_of:
+            print(f"round {number:<3}{name:13}{seconds:8.3f} s", flush=True)
+            if flags.memory_of is None or name in flags.memory_of:
                 results[name].peak_bytes.append(peak := jobs[name].peak_bytes())
-                print(f"round {number:<3}{name:10}{peak / 2**20:8.0f} MiB", flush=True)
+                print(f"round {number:<3}{name:13}{peak / 2**20:8.0f} MiB", flush=True)
         order.reverse()
     return results
 

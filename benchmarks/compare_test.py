@@ -7,6 +7,8 @@ from pathlib import Path
 import compare
 import pytest
 import targets
+import torch
+import torch_train
 from measure import Job, proportional_bytes
 
 TINY = ["--layers=1", "--width=64", "--vocab=64", "--seq_len=8", "--steps=1", "--rounds=1"]
@@ -58,8 +60,22 @@ def test_gpu_memory_is_the_peak_above_what_was_in_use(
 
 
 def test_the_bf16_peer_runs(tmp_path: Path) -> None:
-    flags = compare.parse_flags([*TINY, "--precision=bf16", "--ranks=1"])
+    flags = compare.parse_flags([*TINY, "--precision=bf16", "--ranks=1", "--llama=tiny"])
     assert compare.make_jobs(flags, tmp_path)["fsdp2"].step_seconds(1) > 0
+
+
+def test_the_llama_peers_are_the_same_model() -> None:
+    config = compare.config_of(compare.parse_flags(["--llama=tiny"]))
+    (plain, _), (theirs, _) = (
+        torch_train.build(config, peer) for peer in ["fsdp2", "transformers"]
+    )
+    ours = dict(plain.named_parameters())
+    names = "embedding h.0.query h.0.key h.0.value h.0.out h.0.gate h.0.up h.0.down"
+    names += " h.0.attention_norm h.0.mlp_norm norm"
+    for name, parameter in zip(names.split(), theirs.parameters(), strict=True):
+        parameter.data = ours[f"{name}.weight"].data.normal_(std=0.2)
+    tokens = torch.randint(256, (2, 9))
+    torch.testing.assert_close(plain(tokens), theirs(tokens))
 
 
 def test_runs_beside_fsdp2(capsys: pytest.CaptureFixture[str]) -> None:

@@ -26,6 +26,8 @@ NAMES = {
     "deepspeed": "DeepSpeed ZeRO-3",
     "ddp": "DDP",
     "floor": "Floor",
+    "unfused": "unfused",
+    "transformers": "transformers",
 }
 
 
@@ -59,6 +61,12 @@ def speed(
     own, theirs = results[ours].step_seconds, results[peer].step_seconds
     figures = f"{statistics.median(own):.2f} s, {NAMES[peer]} {statistics.median(theirs):.2f} s"
     return Row(work, figures, ratios(theirs, own), "its speed", least)
+
+
+def memory(work: str, results: dict[str, Result], peer: str, most: float) -> Row:
+    own, theirs = results[OURS], results[peer]
+    figures = f"{own.mebibytes():,.0f} MiB, {NAMES[peer]} {theirs.mebibytes():,.0f} MiB"
+    return Row(work, figures, ratios(own.peak_bytes, theirs.peak_bytes), "its memory", most=most)
 
 
 def run_compare(*arguments: str) -> dict[str, Result]:
@@ -98,16 +106,14 @@ def gpt2(options: argparse.Namespace) -> Iterator[Row]:
         yield speed("", results, "deepspeed")
     floor = speed("", results, "floor")
     yield Row("", floor.figures, [1 / ratio for ratio in floor.ratios], "its time", most=1.2)
-    memory = {NAMES[name]: one.mebibytes() for name, one in results.items() if one.peak_bytes}
-    figures = f"{memory['Lockstep']:,.0f} MiB, FSDP2 {memory['FSDP2']:,.0f} MiB"
-    shares = ratios(results[OURS].peak_bytes, results["fsdp2"].peak_bytes)
-    yield Row("The same, peak memory", figures, shares, "its memory", most=0.8)
+    yield memory("The same, peak memory", results, "fsdp2", 0.8)
     yield speed("The same, on Gloo", results, "fsdp2", 1.4, ours="gloo")
     if options.chart:
         seconds = {
             NAMES[name]: statistics.median(one.step_seconds) for name, one in results.items()
         }
-        options.chart.write_text(bar_charts({"Step (s)": seconds, "Peak memory (MiB)": memory}))
+        peaks = {NAMES[name]: one.mebibytes() for name, one in results.items() if one.peak_bytes}
+        options.chart.write_text(bar_charts({"Step (s)": seconds, "Peak memory (MiB)": peaks}))
 
 
 def long(_: argparse.Namespace) -> Iterator[Row]:
@@ -120,6 +126,20 @@ def small(_: argparse.Namespace) -> Iterator[Row]:
     results = run_compare(*SMALL, "--steps=15", "--memory_of", "--peers", "fsdp2", "floor")
     yield speed("6 layers, width 384, 2 × 128 tokens", results, "fsdp2", 1.6)
     yield speed("", results, "floor")
+
+
+def vocabulary(_: argparse.Namespace) -> Iterator[Row]:
+    work = ["--llama=narrow", "--seq_len=4096", "--ranks=1", "--threads=2", "--steps=2"]
+    results = run_compare(*work, "--fused", "--peers", "unfused")
+    yield speed("Width 128, 128,256 classes, 1 × 4,096 tokens", results, "unfused", 1.2)
+    yield memory("", results, "unfused", 0.25)
+
+
+def smollm2(_: argparse.Namespace) -> Iterator[Row]:
+    work = ["--llama=smollm2", "--seq_len=1024", "--steps=2"]
+    results = run_compare(*work, "--fused", "--peers", "transformers")
+    yield speed("SmolLM2-135M's shape, 1 × 1,024 tokens", results, "transformers", 1.7)
+    yield memory("", results, "transformers", 0.5)
 
 
 def link(_: argparse.Namespace) -> Iterator[Row]:
@@ -173,7 +193,8 @@ def parts(_: argparse.Namespace) -> Iterator[Row]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    groups = {group.__name__: group for group in [gpt2, long, small, link, parts]}
+    everything = [gpt2, long, small, vocabulary, smollm2, link, parts]
+    groups = {group.__name__: group for group in everything}
     here = Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))

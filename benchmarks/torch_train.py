@@ -7,21 +7,24 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch_gpt2
+import torch_llama
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch_gpt2 import Gpt2, Shape
 
 # From a batch of tokens to its loss.
 Step = Callable[[torch.Tensor], torch.Tensor]
+ON_FSDP2 = ["fsdp2", "compiled", "transformers"]
 
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", choices=["fsdp2", "ddp", "floor", "deepspeed"])
+    parser.add_argument("engine", choices=[*ON_FSDP2, "ddp", "floor", "deepspeed"])
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     for name in ["model", "metrics"]:
@@ -33,14 +36,48 @@ def parse_flags() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def parallelize(model: Gpt2, engine: str, device: torch.device, bf16: bool) -> nn.Module:
+class TransformersLlama(nn.Module):
+    def __init__(self, config: dict[str, Any]) -> None:
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        super().__init__()
+        self.llama = LlamaForCausalLM(LlamaConfig(**config, use_cache=False))
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        logits: torch.Tensor = self.llama(tokens).logits
+        return logits
+
+
+def build(config: dict[str, Any], engine: str) -> tuple[nn.Module, nn.ModuleList]:
+    """Returns a model from tokens to logits, and its blocks."""
+    if engine == "transformers":
+        theirs = TransformersLlama(config)
+        return theirs, theirs.llama.model.layers
+    is_llama = config["model_type"] == "llama"
+    fields = dataclasses.fields(torch_llama.Shape if is_llama else torch_gpt2.Shape)
+    sizes = [config[field.name] for field in fields]
+    model = (
+        torch_llama.Llama(torch_llama.Shape(*sizes))
+        if is_llama
+        else torch_gpt2.Gpt2(torch_gpt2.Shape(*sizes))
+    )
+    return model, model.h
+
+
+def parallelize(
+    model: nn.Module, blocks: nn.ModuleList, engine: str, device: torch.device, bf16: bool
+) -> nn.Module:
+    # As torchtitan does: each block, before it is sharded, and the loss.
+    if engine == "compiled":
+        for block in blocks:
+            block.compile(fullgraph=True)
     if engine == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-    if engine == "fsdp2":
+    if engine in ON_FSDP2:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Gradients are reduced in fp32 either way.
         policy = MixedPrecisionPolicy(torch.bfloat16 if bf16 else None, reduce_dtype=torch.float32)
-        for unit in [*model.h, model]:
+        for unit in [*blocks, model]:
             fully_shard(unit, mesh=mesh, mp_policy=policy)
     return model
 
@@ -53,19 +90,22 @@ def make_optimizer(model: nn.Module, lr: float, weight_decay: float) -> torch.op
     return torch.optim.AdamW(groups, lr, fused=True)
 
 
-def forward(model: nn.Module, tokens: torch.Tensor, autocast: bool) -> torch.Tensor:
-    with torch.autocast(tokens.device.type, torch.bfloat16, enabled=autocast):
-        logits = model(tokens[:, :-1])
+def mean_loss(logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
     return nn.functional.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
-def torch_step(model: Gpt2, flags: argparse.Namespace, device: torch.device) -> Step:
+def torch_step(
+    model: nn.Module, blocks: nn.ModuleList, flags: argparse.Namespace, device: torch.device
+) -> Step:
     bf16 = flags.precision == "bf16"
-    wrapped = parallelize(model, flags.engine, device, bf16)
+    wrapped = parallelize(model, blocks, flags.engine, device, bf16)
     optimizer = make_optimizer(wrapped, flags.lr, flags.weight_decay)
+    loss_of = torch.compile(mean_loss) if flags.engine == "compiled" else mean_loss
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = forward(wrapped, tokens, autocast=bf16 and flags.engine != "fsdp2")
+        autocast = bf16 and flags.engine not in ON_FSDP2
+        with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+            loss = loss_of(wrapped(tokens[:, :-1]), tokens)
         torch.autograd.backward(loss)
         if flags.engine != "floor":
             if flags.clip > 0:
@@ -77,7 +117,7 @@ def torch_step(model: Gpt2, flags: argparse.Namespace, device: torch.device) -> 
     return step
 
 
-def deepspeed_step(model: Gpt2, flags: argparse.Namespace) -> Step:
+def deepspeed_step(model: nn.Module, flags: argparse.Namespace) -> Step:
     import deepspeed
 
     config = {
@@ -90,7 +130,7 @@ def deepspeed_step(model: Gpt2, flags: argparse.Namespace) -> Step:
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
 
     def step(tokens: torch.Tensor) -> torch.Tensor:
-        loss = forward(engine, tokens, autocast=False)
+        loss = mean_loss(engine(tokens[:, :-1]), tokens)
         engine.backward(loss)
         engine.step()
         return loss.detach()
@@ -98,25 +138,43 @@ def deepspeed_step(model: Gpt2, flags: argparse.Namespace) -> Step:
     return step
 
 
+def mark(device: torch.device) -> float | torch.cuda.Event:
+    """The time at which the device gets through its work so far."""
+    if device.type == "cpu":
+        return time.perf_counter()
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def seconds_between(start: Any, end: Any) -> float:
+    return float(end - start if isinstance(start, float) else start.elapsed_time(end) / 1e3)
+
+
 def train(flags: argparse.Namespace, device: torch.device) -> list[dict[str, float]]:
     config = json.loads(flags.model.read_text())
-    shape = Shape(**{field.name: config[field.name] for field in dataclasses.fields(Shape)})
     torch.manual_seed(0)
-    model = Gpt2(shape).to(device)
-    is_deepspeed = flags.engine == "deepspeed"
-    run_step = deepspeed_step(model, flags) if is_deepspeed else torch_step(model, flags, device)
+    with device:
+        model, blocks = build(config, flags.engine)
+    if flags.engine == "deepspeed":
+        run_step = deepspeed_step(model, flags)
+    else:
+        run_step = torch_step(model, blocks, flags, device)
     torch.manual_seed(1 + dist.get_rank())
 
-    metrics = []
-    for step in range(1, flags.steps + 1):
-        start = time.perf_counter()
-        tokens = torch.randint(shape.vocab_size, (flags.batch_size, flags.seq_len + 1))
-        loss_sum = run_step(tokens.to(device))
-        # As in the trainer, a step ends when the slowest rank has reported its loss.
-        dist.all_reduce(loss_sum)
-        loss = loss_sum.item() / dist.get_world_size()
-        metrics.append({"step": step, "loss": loss, "step_s": time.perf_counter() - start})
-    return metrics
+    # As in the trainer, a step ends when the slowest rank has reported its loss, and the host does
+    # not wait for a GPU to get that far.
+    marks, losses = [mark(device)], []
+    for _ in range(flags.steps):
+        shape = (flags.batch_size, flags.seq_len + 1)
+        losses.append(run_step(torch.randint(config["vocab_size"], shape, device=device)))
+        dist.all_reduce(losses[-1])
+        marks.append(mark(device))
+    means = (torch.stack(losses) / dist.get_world_size()).tolist()
+    return [
+        {"step": i + 1, "loss": loss, "step_s": seconds_between(marks[i], marks[i + 1])}
+        for i, loss in enumerate(means)
+    ]
 
 
 def main() -> None:

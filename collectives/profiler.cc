@@ -75,6 +75,11 @@ std::chrono::duration<double> Profiler::take_exposed_time() {
       internal::WorldAccess::runtime(world_).timeline().take_waiting_seconds());
 }
 
+std::chrono::duration<double> Profiler::poll_exposed_time() {
+  return std::chrono::duration<double>(
+      internal::WorldAccess::runtime(world_).timeline().poll_waiting_seconds());
+}
+
 void Profiler::save_trace(const std::filesystem::path& path, CallSite site) {
   internal::Runtime& runtime = internal::WorldAccess::runtime(world_);
   if (!runtime.timeline().traces()) throw Error("save_trace() needs ProfilerOptions::trace");

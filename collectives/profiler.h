@@ -26,6 +26,9 @@ class Profiler {
   /// How long compute has stood still, waiting for data or for other ranks, since the last call. On
   /// CUDA it waits for the device. Not collective.
   std::chrono::duration<double> take_exposed_time();
+  /// The same without waiting: what the device has not got to yet is left for a later call of
+  /// either.
+  std::chrono::duration<double> poll_exposed_time();
 
   /// Collective, and not after a rank has joined. Rank 0 writes all ranks' compute, gathers,
   /// reduces and waits as a Chrome trace, which ui.perfetto.dev opens. Needs

@@ -1,5 +1,7 @@
 #include "lockstep/collectives/runtime.h"
 
+#include <c10/core/DeviceGuard.h>
+
 #include <cstdio>
 #include <utility>
 
@@ -58,7 +60,9 @@ Transport& Runtime::group(const std::vector<int>& ranks) {
 
 void Runtime::check() const {
   monitor_.check();
-  if (device().is_cuda() && is_capturing_cuda_graph()) {
+  if (!device().is_cuda()) return;
+  // Every new thread starts on GPU 0.
+  if (const c10::DeviceGuard on_own_gpu(device()); is_capturing_cuda_graph()) {
     throw Error(
         "Lockstep cannot be used while a CUDA graph is being captured: a replay would skip the "
         "ranks' agreement on each collective, and read parameters from memory that has been "

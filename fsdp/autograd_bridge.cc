@@ -93,6 +93,11 @@ GradientTap::GradientTap(const at::Tensor& leaf, Receiver receiver)
 
 GradientTap::~GradientTap() = default;
 
+void GradientTap::move_to_current_stream(const at::Tensor& leaf) const {
+  accumulator_->node->clear_input_metadata();
+  accumulator_->node->add_input_metadata(leaf);
+}
+
 bool GradientTap::is_in_current_task() const {
   autograd::Node* node = accumulator_->node.get();
   // A task that was given its inputs lists what it runs; any other runs its whole graph.

@@ -52,6 +52,10 @@ class GradientTap {
   GradientTap& operator=(const GradientTap&) = delete;
   ~GradientTap();
 
+  // Autograd runs the receiver on the stream that was current when the tap was made, and joins that
+  // with the gradient's. This makes it the one that is current now.
+  void move_to_current_stream(const at::Tensor& leaf) const;
+
   // Whether the current graph task calls the receiver, or has already.
   bool is_in_current_task() const;
 

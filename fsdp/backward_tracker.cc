@@ -1,6 +1,9 @@
 #include "lockstep/fsdp/backward_tracker.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include <algorithm>
+#include <utility>
 
 #include "lockstep/collectives/error.h"
 
@@ -26,6 +29,16 @@ void BackwardTracker::tap_parameters(std::weak_ptr<void> alive) {
           const Runtime::Lock lock(context_.runtime);
           receive(i, gradient);
         });
+  }
+}
+
+void BackwardTracker::follow_caller() {
+  const c10::Device device = context_.runtime.device();
+  if (device.is_cpu()) return;
+  const c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if (std::exchange(stream_, current) == current) return;
+  for (int i = 0; i < std::ssize(taps_); ++i) {
+    if (taps_[i]) taps_[i]->move_to_current_stream(context_.layout.parameters[i].tensor);
   }
 }
 

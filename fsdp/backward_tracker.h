@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,9 @@ class BackwardTracker {
 
   // Diverts the parameters' gradients here, for as long as `alive` has not expired.
   void tap_parameters(std::weak_ptr<void> alive);
+
+  // Call it before an operator that autograd records: gradients then arrive on the caller's stream.
+  void follow_caller();
 
   // Call it before touching the model from inside a graph task. The first task to do so is the
   // outermost: a nested one, as in activation checkpointing, runs the model forward beforehand.
@@ -46,6 +50,7 @@ class BackwardTracker {
   Ledger& ledger_;
   std::weak_ptr<void> alive_;
   std::vector<std::unique_ptr<GradientTap>> taps_;  // By parameter; null for integers.
+  std::optional<c10::Stream> stream_;               // The taps'.
   bool requires_sync_ = true;
   Reducer::Reach reach_ = Reducer::Reach::kEveryRank;
 

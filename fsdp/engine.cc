@@ -3,7 +3,9 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <exception>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -111,6 +113,7 @@ ShardStats Engine::stats() const {
   ShardStats stats = context_.counters;
   for (const Flat& flat : layout().flats) {
     stats.parameter_bytes += flat.shard.bytes();
+    stats.rounded_bytes += flat.rounded_shard.bytes();
   }
   stats.gradient_bytes = reducer_.sum_bytes();
   stats.resharded_bytes = pager_.gatherer().resharded_bytes();
@@ -173,21 +176,27 @@ void Engine::write(int flat, const Range& range, const at::Tensor& values) {
                              [&](const RankSet& active) { store(flat, range, values, active); });
 }
 
-bool Engine::step(const std::vector<int>& parameters, Update update) {
+bool Engine::step(const std::vector<int>& parameters, bool update_rounds, Update update) {
   pager_.check_unpinned();
   const std::vector<Ledger::Share> shares = gradients_.settle();
   const bool skipped = std::ranges::all_of(parameters, [&](int i) { return shares[i].weightless; });
   const std::vector<Gradient> ready = gradients_.of(parameters, shares);
   Uses uses;
+  std::set<int> changed_flats;
   for (const Gradient& gradient : ready) {
+    const Flat& flat = layout().flat_of(gradient.parameter);
     uses.writes.insert(uses.writes.end(),
-                       {gradient.sum.use(), layout().flat_of(gradient.parameter).shard.use()});
+                       {gradient.sum.use(), flat.shard.use(), flat.sent_shard().use()});
+    changed_flats.insert(layout().parameters[gradient.parameter].flat);
     // A graph from before the step must refuse to run backward, as it does in plain libtorch.
     layout().parameters[gradient.parameter].tensor.unsafeGetTensorImpl()->bump_version();
   }
   pager_.evict_all();
   pager_.gatherer().begin_update();
   context_.streams.run(Stream::kCompute, "step", uses, [&] { update(ready); });
+  if (!update_rounds) {
+    for (const int flat : changed_flats) round_shard(context_, layout().flats[flat]);
+  }
   pager_.gatherer().end_update();
   gradients_.clear(parameters);
   // Backwards that did not reach another optimizer's parameters must not dilute a later one that
@@ -207,8 +216,16 @@ void Engine::overwrite_shards(absl::FunctionRef<void()> write) {
   }
   pager_.evict_all();
   pager_.gatherer().begin_update();
-  context_.streams.run(Stream::kCompute, "load", uses, [&] { write(); });
+  // Also if `write` stops halfway, operators must read what the shards now hold.
+  std::exception_ptr error;
+  try {
+    context_.streams.run(Stream::kCompute, "load", uses, [&] { write(); });
+  } catch (...) {
+    error = std::current_exception();
+  }
+  for (const Flat& flat : layout().flats) round_shard(context_, flat);
   pager_.gatherer().end_update();
+  if (error) std::rethrow_exception(error);
 }
 
 void Engine::attend(const Meeting& meeting, const RankSet& active) {
@@ -325,7 +342,7 @@ at::Tensor Engine::perform(const Meeting& meeting) {
 
 at::Tensor Engine::assemble_master(int flat, const Range& range) {
   const Flat& source = layout().flats.at(flat);
-  return assemble(context_, source, source.shard, range);
+  return assemble(context_, source, source.shard, source.owned, range);
 }
 
 void Engine::store(int index, const Range& range, const at::Tensor& values, const RankSet& active) {
@@ -333,13 +350,8 @@ void Engine::store(int index, const Range& range, const at::Tensor& values, cons
   // This comes first, as the gathered copy may be the shard itself, and is checked for stray
   // writes.
   pager_.patch(index, range, values);
-  const Flat& flat = layout().flats[index];
   pager_.gatherer().begin_update();
-  context_.streams.run(
-      Stream::kCompute, "write", {.reads = {values}, .writes = {flat.shard.use()}}, [&] {
-        context_.offloader->store(Stream::kCompute, range.view(flat.shard, flat.owned),
-                                  flat.owned.view(values, range));
-      });
+  store_in_shard(context_, layout().flats[index], range, values);
   pager_.gatherer().end_update();
 }
 

@@ -67,8 +67,9 @@ class Engine final : public Participant {
   // Gets those parameters that have a gradient.
   using Update = absl::FunctionRef<void(std::span<const Gradient>)>;
   // For the body of an optimizer's meeting. Lets `update` change the shards of `parameters`, and
-  // clears their gradients. Returns false if the step was skipped for want of weight.
-  bool step(const std::vector<int>& parameters, Update update);
+  // clears their gradients. Returns false if the step was skipped for want of weight. With
+  // `update_rounds`, it is `update` that keeps the rounded shards in step.
+  bool step(const std::vector<int>& parameters, bool update_rounds, Update update);
 
   // For the body of a meeting. Lets `write` change any shard, and drops what was gathered.
   void overwrite_shards(absl::FunctionRef<void()> write);

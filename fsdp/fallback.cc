@@ -5,12 +5,14 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/stack.h>
+#include <ATen/ops/empty.h>
 #include <torch/library.h>
 
 #include <span>
 #include <vector>
 
 #include "lockstep/fsdp/casts.h"
+#include "lockstep/fsdp/cudnn.h"
 #include "lockstep/fsdp/embedding_shortcut.h"
 #include "lockstep/fsdp/operator_traits.h"
 #include "lockstep/fsdp/parameter_write.h"
@@ -36,6 +38,12 @@ struct Call {
   void run() const {
     op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kPagingKey),
                        &stack);
+  }
+  // In place of run().
+  template <typename... Results>
+  void answer(const Results&... results) const {
+    torch::jit::drop(stack, op.schema().arguments().size());
+    torch::jit::push(stack, results...);
   }
 };
 
@@ -63,6 +71,9 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
       const EmbeddingShortcut shortcut(arguments);
       call.run();
       shortcut.attach_to(call.results()[0].toTensor());
+    } else if (traits.kind == Kind::kRecurrent) {
+      const NoPackingAdvice quiet;
+      call.run();
     } else {
       call.run();
     }
@@ -162,7 +173,7 @@ bool has_paged(std::span<const c10::IValue> arguments) {
 // Inside deferred_init, every operator comes here.
 void record(const Call& call, const OperatorTraits& traits) {
   if (traits.kind == Kind::kNeedsNoBytes || traits.kind == Kind::kSetData ||
-      traits.kind == Kind::kSet) {
+      traits.kind == Kind::kSet || traits.kind == Kind::kRecordStream) {
     call.run();
   } else {
     record_operator(call.op, call.stack, [&] { call.run(); });
@@ -204,7 +215,17 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
       if (!arguments[0].isList() || arguments[0].toListRef().size() < 2) break;
       run_item_by_item(call);
       return;
+    case Kind::kRecordStream:  // The pager follows the caller's stream by itself.
+      call.answer();
+      return;
+    case Kind::kAskCudnn:  // Packing would take the weights out of their flat.
+      call.answer(false);
+      return;
+    case Kind::kPackForCudnn:
+      call.answer(at::empty({0}, arguments[0].toTensorList().get(0).options()));
+      return;
     case Kind::kEmbedding:
+    case Kind::kRecurrent:
     case Kind::kOrdinary:
       break;
   }

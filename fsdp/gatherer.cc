@@ -32,12 +32,12 @@ Gatherer::Gatherer(ModelContext& context)
 
 at::Tensor Gatherer::launch(int index) {
   const Flat& flat = context_.layout.flats[index];
-  if (flat.is_its_own_shard()) return flat.shard.memory();
+  if (flat.is_its_own_shard()) return flat.sent_shard().memory();
   const Resharded small = resharded_[index];
   resharded_[index].valid = small.group != nullptr;
   Streams& streams = context_.streams;
   Transport& group = small.valid ? *small.group : context_.shard_group;
-  const Slab source = small.valid ? Slab(small.part, Tier::kDevice) : flat.shard;
+  const Slab source = small.valid ? Slab(small.part, Tier::kDevice) : flat.sent_shard();
   const Stream filler = source.tier() == Tier::kDevice ? Stream::kGather : Stream::kFetch;
   at::Tensor whole = context_.pool.acquire(flat.numel, flat.compute_dtype, filler);
   const at::Tensor mine = group.part(whole, group.rank());

@@ -68,8 +68,9 @@ at::Tensor Gradients::whole(int parameter) {
   const std::vector<Gradient> found = of({parameter}, settle());
   if (found.empty()) return {};
   const Parameter& owner = context_.layout.parameters[parameter];
-  const at::Tensor values = assemble(context_, context_.layout.flats[owner.flat],
-                                     reducer_.flat_sum(owner.flat), owner.range);
+  const Flat& flat = context_.layout.flats[owner.flat];
+  const at::Tensor values =
+      assemble(context_, flat, reducer_.flat_sum(owner.flat), flat.owned, owner.range);
   values.mul_(found[0].scale);
   if (found[0].factor.defined()) values.mul_(found[0].factor);
   return owner.shaped(values);

@@ -4,9 +4,11 @@
 #include <ATen/ops/cat.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "absl/container/flat_hash_set.h"
+#include "lockstep/kernels/kernels.h"
 
 namespace lockstep::internal {
 namespace {
@@ -14,6 +16,11 @@ namespace {
 bool is_plain_memory(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !is_paged(tensor) && !tensor.is_neg() &&
          !tensor.is_conj() && !tensor._is_zerotensor();
+}
+
+// Whether it can be copied to its place in the flat as one run of memory.
+bool lies_as_in_flat(const at::Tensor& gradient, const Parameter& parameter) {
+  return is_plain_memory(gradient) && gradient.strides().equals(parameter.strides);
 }
 
 // `dense` may be undefined. The rows that `sparse` touches are summed in a small tensor of their
@@ -58,6 +65,38 @@ void add_parameter(const Parameter& parameter, const at::Tensor& dense,
 
 }  // namespace
 
+void add_to_buffer(const Layout& layout, std::span<const HeldGradient> held,
+                   const at::Tensor& whole, bool is_new) {
+  std::map<std::int64_t, const HeldGradient*> together;  // By where they begin.
+  std::vector<const HeldGradient*> others;
+  for (const HeldGradient& one : held) {
+    const Parameter& parameter = layout.parameters[one.parameter];
+    if (parameter.range.size() == 0) continue;
+    if (!lies_as_in_flat(one.gradient, parameter) ||
+        !together.emplace(parameter.range.begin, &one).second) {
+      others.push_back(&one);
+    }
+  }
+  std::vector<kernels::Assignment> assignments;
+  std::int64_t covered = 0;
+  const auto zero_until = [&](std::int64_t end) {
+    if (is_new && covered < end) assignments.push_back({.out = whole.slice(0, covered, end)});
+  };
+  for (const auto& [begin, one] : together) {
+    zero_until(begin);
+    const std::int64_t count = one->gradient.numel();
+    assignments.push_back({.out = whole.narrow(0, begin, count),
+                           .in = one->gradient.as_strided({count}, {1}),
+                           .adds = !is_new});
+    covered = begin + count;
+  }
+  zero_until(whole.numel());
+  kernels::assign(assignments);
+  for (const HeldGradient* one : others) {
+    layout.parameters[one->parameter].in(whole).add_(one->gradient);
+  }
+}
+
 bool can_fragment(const Layout& layout, std::span<const HeldGradient> held) {
   absl::flat_hash_set<int> has_dense;
   return std::ranges::all_of(held, [&](const HeldGradient& one) {
@@ -68,8 +107,7 @@ bool can_fragment(const Layout& layout, std::span<const HeldGradient> held) {
       return gradient.sparse_dim() == 1 && parameter.tensor.is_contiguous() &&
              parameter.range.size() > 0;
     }
-    return is_plain_memory(gradient) && gradient.strides().equals(parameter.strides) &&
-           has_dense.insert(one.parameter).second;
+    return lies_as_in_flat(gradient, parameter) && has_dense.insert(one.parameter).second;
   });
 }
 

@@ -1,5 +1,5 @@
-// A transport that sums fragments can read gradients where autograd left them, which saves copying
-// them into one buffer first.
+// How one flat's gradients get from where autograd left them to a transport: in one buffer, or, if
+// the transport sums fragments, without that copy.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -17,6 +17,11 @@ struct HeldGradient {
   int parameter;
   at::Tensor gradient;
 };
+
+// `whole` is laid out as the flat is. If it `is_new`, it is overwritten, with zeros where there is
+// no gradient. The usual gradients are all one launch.
+void add_to_buffer(const Layout& layout, std::span<const HeldGradient> held,
+                   const at::Tensor& whole, bool is_new);
 
 // One flat's gradients.
 struct FragmentedGradients {

@@ -66,11 +66,21 @@ struct Flat {
   std::vector<int> parameters{};
   Range owned{};
   Slab shard{};
+  Slab rounded_shard{};  // The shard in compute_dtype, if keeps_rounded_shard().
   c10::intrusive_ptr<PagedStorage> storage{};
 
-  // On one rank and without a cast or offloading, operators can read the shard itself.
+  // Whatever changes the shard then rounds it too, so that gathers need no cast and fetch fewer
+  // bytes. A frozen flat on the device is not worth the memory.
+  bool keeps_rounded_shard() const {
+    return at::isReducedFloatingType(compute_dtype) && c10::elementSize(master_dtype) > 2 &&
+           (trainable || tier != Tier::kDevice);
+  }
+  // What a gather sends.
+  const Slab& sent_shard() const { return keeps_rounded_shard() ? rounded_shard : shard; }
+  // On one rank and without a cast or offloading, operators can read that itself.
   bool is_its_own_shard() const {
-    return tier == Tier::kDevice && owned.size() == numel && compute_dtype == master_dtype;
+    return tier == Tier::kDevice && owned.size() == numel &&
+           (compute_dtype == master_dtype || keeps_rounded_shard());
   }
   std::int64_t bytes(at::ScalarType dtype) const {
     return numel * static_cast<std::int64_t>(c10::elementSize(dtype));
@@ -100,6 +110,11 @@ struct Layout {
     return parameters[parameter].range.view(shard, flat_of(parameter).owned);
   }
   Slab shard_of(int parameter) const { return owned_part(parameter, flat_of(parameter).shard); }
+  // Undefined if its flat keeps none.
+  Slab rounded_shard_of(int parameter) const {
+    const Slab& rounded = flat_of(parameter).rounded_shard;
+    return rounded.defined() ? owned_part(parameter, rounded) : rounded;
+  }
   const Flat& flat_of(int parameter) const { return flats[parameters[parameter].flat]; }
   int parameter_count() const { return static_cast<int>(parameters.size()); }
   int flat_count() const { return static_cast<int>(flats.size()); }

@@ -20,6 +20,13 @@ Kind kind_of(const c10::OperatorHandle& op) {
   if (name == "aten::zero_") return Kind::kZero;
   if (name == "aten::_lazy_clone") return Kind::kLazyClone;
   if (name == "aten::embedding_renorm_") return Kind::kRenormalise;
+  if (name == "aten::record_stream") return Kind::kRecordStream;
+  if (name == "aten::cudnn_is_acceptable") return Kind::kAskCudnn;
+  if (name == "aten::_cudnn_rnn_flatten_weight") return Kind::kPackForCudnn;
+  if (name == "aten::lstm" || name == "aten::gru" || name == "aten::rnn_tanh" ||
+      name == "aten::rnn_relu") {
+    return Kind::kRecurrent;
+  }
   if (name == "aten::embedding" && schema.overload_name().empty()) return Kind::kEmbedding;
   if (op.hasTag(at::Tag::inplace_view)) {
     return name == "aten::detach_" ? Kind::kNeedsNoBytes : Kind::kReshapes;
@@ -29,8 +36,7 @@ Kind kind_of(const c10::OperatorHandle& op) {
   const bool returns_view = name.starts_with("aten::") && !schema.is_mutable() &&
                             !schema.returns().empty() &&
                             schema.returns().front().alias_info() != nullptr;
-  if (returns_view || name == "aten::requires_grad_" || name == "aten::retain_grad" ||
-      name == "aten::record_stream") {
+  if (returns_view || name == "aten::requires_grad_" || name == "aten::retain_grad") {
     return Kind::kNeedsNoBytes;
   }
   return Kind::kOrdinary;

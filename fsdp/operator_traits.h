@@ -24,6 +24,10 @@ struct OperatorTraits {
     kZero,
     kLazyClone,
     kRenormalise,
+    kRecordStream,
+    kRecurrent,
+    kAskCudnn,  // flatten_parameters() does, before it has cuDNN pack the weights.
+    kPackForCudnn,
   };
 
   Kind kind = Kind::kOrdinary;

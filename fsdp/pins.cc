@@ -30,6 +30,7 @@ void Pins::add(const at::Tensor& tensor) {
 
 void Pins::acquire(Purpose purpose) {
   const std::optional<int> task = current_graph_task();
+  const bool records_graph = c10::GradMode::is_enabled();
   for (const auto& [engine, units] : groups_) {
     Runtime& runtime = engine->runtime();
     Pager& pager = engine->pager();
@@ -40,7 +41,11 @@ void Pins::acquire(Purpose purpose) {
                          std::ranges::all_of(units, [&](int unit) { return pager.is_open(unit); });
     if (!borrows) check_thread(runtime);
     if (!borrows) runtime.streams().follow_caller();
-    if (task) engine->tracker().watch(*task);
+    if (task) {
+      engine->tracker().watch(*task);
+    } else if (!borrows && records_graph) {
+      engine->tracker().follow_caller();
+    }
     for (const int unit : units) pager.pin(unit);
     ++pinned_groups_;
     if (borrows) continue;

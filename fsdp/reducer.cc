@@ -62,24 +62,12 @@ void Reducer::hold(int parameter, const at::Tensor& gradient) {
 void Reducer::stage(int flat) {
   FlatState& state = flats_[flat];
   if (state.held.empty()) return;
-  if (!state.staged.defined()) state.staged = acquire_staging(flat);
-  std::vector<HeldGradient> held = std::exchange(state.held, {});
-  // A dense gradient that comes first is copied, which needs no zeroing.
-  std::ranges::stable_partition(held,
-                                [](const HeldGradient& one) { return !one.gradient.is_sparse(); });
-  context_.streams.run(Stream::kCompute, "stage", {.writes = {state.staged}}, [&] {
-    for (const auto& [parameter, gradient] : held) {
-      const at::Tensor target = context_.layout.parameters[parameter].in(state.staged);
-      const bool first = !is_staged_[parameter];
-      is_staged_[parameter] = true;
-      if (first && !gradient.is_sparse()) {
-        target.copy_(gradient);
-        continue;
-      }
-      if (first) target.zero_();
-      target.add_(gradient);
-    }
-  });
+  const bool is_new = !state.staged.defined();
+  if (is_new) state.staged = acquire_staging(flat);
+  const std::vector<HeldGradient> held = std::exchange(state.held, {});
+  context_.streams.run(Stream::kCompute, "stage", {.writes = {state.staged}},
+                       [&] { add_to_buffer(context_.layout, held, state.staged, is_new); });
+  for (const HeldGradient& one : held) is_staged_[one.parameter] = true;
 }
 
 void Reducer::request_reduce(int flat, Reach reach) {
@@ -101,9 +89,8 @@ void Reducer::reduce(int flat, Reach reach) {
     serve(flat, reach);
     return;
   }
-  const at::Tensor whole = std::exchange(flats_[flat].staged, {});
-  zero_unstaged(context_.layout.flats[flat], whole);
-  launch(flat, whole, reach);
+  for (const int parameter : context_.layout.flats[flat].parameters) is_staged_[parameter] = false;
+  launch(flat, std::exchange(flats_[flat].staged, {}), reach);
 }
 
 void Reducer::serve(int flat, Reach reach) {
@@ -174,6 +161,7 @@ void Reducer::clear(std::span<const int> parameters) {
   std::vector<std::size_t> cleared(flats_.size());
   for (const int parameter : parameters) {
     const int flat = layout.parameters[parameter].flat;
+    if (is_staged_[parameter]) zero(layout.parameters[parameter].in(flats_[flat].staged));
     is_staged_[parameter] = false;
     factors_[parameter].reset();
     std::erase_if(flats_[flat].held,
@@ -261,19 +249,6 @@ void Reducer::prepare_sum(int index) {
 at::Tensor Reducer::acquire_staging(int flat) {
   const Flat& shape = context_.layout.flats[flat];
   return context_.pool.acquire(shape.numel, shape.reduce_dtype, Stream::kCompute);
-}
-
-// Zeroes the padding and the parameters that got no gradient, and marks all as no longer staged.
-void Reducer::zero_unstaged(const Flat& flat, const at::Tensor& whole) {
-  std::int64_t covered = 0;
-  for (const int parameter : flat.parameters) {
-    if (!is_staged_[parameter]) continue;
-    is_staged_[parameter] = false;
-    const Range& range = context_.layout.parameters[parameter].range;
-    if (covered < range.begin) zero(whole.slice(0, covered, range.begin));
-    covered = range.end;
-  }
-  if (covered < flat.numel) zero(whole.slice(0, covered));
 }
 
 void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {

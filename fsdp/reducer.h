@@ -57,7 +57,7 @@ class Reducer {
   };
   struct FlatState {
     std::vector<HeldGradient> held;
-    at::Tensor staged;
+    at::Tensor staged;  // Zero wherever it has no gradient.
     Slab sum;
     Covers covers = Covers::kNothing;
   };
@@ -70,7 +70,6 @@ class Reducer {
   // Before a reduce into a flat's sum.
   void prepare_sum(int index);
   at::Tensor acquire_staging(int flat);
-  void zero_unstaged(const Flat& flat, const at::Tensor& whole);
   void launch(int index, const at::Tensor& whole, Reach reach);
   // Runs `reduce` on the reduce stream, and then puts `result` into the sum, or adds it.
   void run_into_sum(const char* label, const at::Tensor& buffer, Streams::Task reduce,

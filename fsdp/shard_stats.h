@@ -9,6 +9,8 @@ struct ShardStats {
   /// This rank's share of the parameters, and of their gradients.
   std::int64_t parameter_bytes = 0;
   std::int64_t gradient_bytes = 0;
+  /// In half precision, the share of the parameters again, as gathers send it.
+  std::int64_t rounded_bytes = 0;
   /// What is kept for ShardOptions::reshard_group_size.
   std::int64_t resharded_bytes = 0;
   /// Whole parameters held now, and the most ever held.

@@ -85,20 +85,6 @@ void adamw_on(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
   });
 }
 
-struct ChunkPair {
-  Output out;
-  Input in;
-  int64_t count;
-};
-
-std::vector<ChunkPair> paired_chunks(const at::Tensor& out, const at::Tensor& in) {
-  std::vector<ChunkPair> chunks;
-  for_each_chunk(out, [&](int64_t begin, int64_t count) {
-    chunks.push_back({output_at(out, begin), input_at(in, begin), count});
-  });
-  return chunks;
-}
-
 }  // namespace
 
 void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
@@ -109,18 +95,27 @@ void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
   adamw_on<double>(slices, settings, value);
 }
 
-void cast(const at::Tensor& out, const at::Tensor& in, double scale) {
+void assign(std::span<const Assignment> assignments) {
+  struct Chunk {
+    const Assignment* assignment;
+    Output out;
+    Input in;
+    int64_t count;
+  };
+  std::vector<Chunk> chunks;
+  for (const Assignment& each : assignments) {
+    if (!each.in.defined()) {
+      if (!each.adds) each.out.zero_();
+      continue;
+    }
+    for_each_chunk(each.out, [&](int64_t begin, int64_t count) {
+      chunks.push_back({&each, output_at(each.out, begin), input_at(each.in, begin), count});
+    });
+  }
   const CpuLoops loops;
-  std::vector<ChunkPair> chunks = paired_chunks(out, in);
-  process_in_parallel(
-      chunks, [&](const ChunkPair& chunk) { loops.cast(chunk.out, chunk.in, scale, chunk.count); });
-}
-
-void accumulate(const at::Tensor& out, const at::Tensor& in, double scale) {
-  const CpuLoops loops;
-  std::vector<ChunkPair> chunks = paired_chunks(out, in);
-  process_in_parallel(chunks, [&](const ChunkPair& chunk) {
-    loops.accumulate(chunk.out, chunk.in, scale, chunk.count);
+  process_in_parallel(chunks, [&](const Chunk& chunk) {
+    const auto loop = chunk.assignment->adds ? &CpuLoops::accumulate : &CpuLoops::cast;
+    (loops.*loop)(chunk.out, chunk.in, chunk.assignment->scale, chunk.count);
   });
 }
 

@@ -7,8 +7,7 @@ namespace lockstep::internal::kernels::cpu {
 
 void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
            const at::Tensor& factor);
-void cast(const at::Tensor& out, const at::Tensor& in, double scale);
-void accumulate(const at::Tensor& out, const at::Tensor& in, double scale);
+void assign(std::span<const Assignment> assignments);
 at::Tensor squared_norm(std::span<const ScaledTensor> tensors);
 at::Tensor any_non_finite(std::span<const at::Tensor> tensors);
 

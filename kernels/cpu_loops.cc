@@ -3,6 +3,8 @@
 #include <array>
 #include <numeric>
 
+#include "lockstep/kernels/instruction_sets.h"
+
 // Promises that no iteration of the next loop touches another's elements.
 #ifdef __clang__
 #define LOCKSTEP_VECTORIZE _Pragma("clang loop vectorize(assume_safety)")
@@ -12,32 +14,6 @@
 
 namespace lockstep::internal::kernels {
 namespace {
-
-// Each loop is written once, and the compiler vectorises a copy of it per instruction set:
-// `flatten` inlines the loop and its arithmetic into a function that `target` lets use wider
-// registers. Nothing else gets those instructions, so the linker cannot pick a copy of a shared
-// inline function that an older processor would trap on.
-#ifdef __x86_64__
-template <typename Loop>
-[[gnu::flatten, gnu::target("avx2")]] auto run_avx2(const Loop& loop) {
-  return loop();
-}
-
-template <typename Loop>
-[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] auto run_avx512(
-    const Loop& loop) {
-  return loop();
-}
-#endif
-
-template <typename Loop>
-auto run([[maybe_unused]] InstructionSet set, const Loop& loop) {
-#ifdef __x86_64__
-  if (set == InstructionSet::kAvx512) return run_avx512(loop);
-  if (set == InstructionSet::kAvx2) return run_avx2(loop);
-#endif
-  return loop();
-}
 
 // By value, so that no store through the arrays can be taken to change the coefficients.
 template <typename T>

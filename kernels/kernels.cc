@@ -8,7 +8,6 @@
 #include <string_view>
 
 #include "lockstep/kernels/cpu_kernels.h"
-#include "lockstep/kernels/cuda/launcher.h"
 #include "lockstep/kernels/grid_kernels.h"
 
 namespace lockstep::internal::kernels {
@@ -55,11 +54,17 @@ void check_slice(const AdamWSlice& slice, c10::Device device) {
   check("step", slice.step, device, at::kLong, 1);
 }
 
-void check_pair(const at::Tensor& out, const at::Tensor& in) {
-  const c10::Device device = device_of("out", out);
+void check_assignment(const Assignment& assignment, c10::Device device) {
+  const at::Tensor& out = assignment.out;
   check("out", out, device, kAnyPrecision, out.numel());
-  check("in", in, device, kAnyPrecision, out.numel());
-  at::assert_no_partial_overlap(out, in);
+  if (!assignment.in.defined()) return;
+  check("in", assignment.in, device, kAnyPrecision, out.numel());
+  at::assert_no_partial_overlap(out, assignment.in);
+}
+
+void assign_one(const Assignment& assignment) {
+  TORCH_CHECK(assignment.in.defined(), "in is undefined");
+  assign({&assignment, 1});
 }
 
 }  // namespace
@@ -71,19 +76,23 @@ void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
   for (const AdamWSlice& slice : slices) check_slice(slice, device);
   if (factor.defined()) check("factor", factor, device, at::kDouble, 1);
   if (device.is_cpu()) return cpu::adamw(slices, settings, factor);
-  grid::adamw(grid::launcher_for(device), slices, settings, factor);
+  grid::adamw(slices, settings, factor);
+}
+
+void assign(std::span<const Assignment> assignments) {
+  if (assignments.empty()) return;
+  const c10::Device device = device_of("out", assignments.front().out);
+  for (const Assignment& assignment : assignments) check_assignment(assignment, device);
+  if (device.is_cpu()) return cpu::assign(assignments);
+  grid::assign(assignments);
 }
 
 void cast(const at::Tensor& out, const at::Tensor& in, double scale) {
-  check_pair(out, in);
-  if (out.is_cpu()) return cpu::cast(out, in, scale);
-  grid::cast(grid::launcher_for(out.device()), out, in, scale);
+  assign_one({out, in, scale, /*adds=*/false});
 }
 
 void accumulate(const at::Tensor& out, const at::Tensor& in, double scale) {
-  check_pair(out, in);
-  if (out.is_cpu()) return cpu::accumulate(out, in, scale);
-  grid::accumulate(grid::launcher_for(out.device()), out, in, scale);
+  assign_one({out, in, scale, /*adds=*/true});
 }
 
 at::Tensor squared_norm(std::span<const ScaledTensor> tensors, c10::Device device) {
@@ -92,7 +101,7 @@ at::Tensor squared_norm(std::span<const ScaledTensor> tensors, c10::Device devic
     check("values", tensor.values, device, kFullPrecision, tensor.values.numel());
   }
   if (device.is_cpu()) return cpu::squared_norm(tensors);
-  return grid::squared_norm(grid::launcher_for(device), tensors, device);
+  return grid::squared_norm(tensors, device);
 }
 
 at::Tensor any_non_finite(std::span<const at::Tensor> tensors, c10::Device device) {
@@ -101,7 +110,7 @@ at::Tensor any_non_finite(std::span<const at::Tensor> tensors, c10::Device devic
     check("values", tensor, device, kAnyPrecision, tensor.numel());
   }
   if (device.is_cpu()) return cpu::any_non_finite(tensors);
-  return grid::any_non_finite(grid::launcher_for(device), tensors, device);
+  return grid::any_non_finite(tensors, device);
 }
 
 }  // namespace lockstep::internal::kernels

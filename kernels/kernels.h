@@ -35,8 +35,17 @@ struct AdamWSlice {
 void adamw(std::span<const AdamWSlice> slices, const AdamWSettings& settings,
            const at::Tensor& factor);
 
-// out = in * scale, and out += in * scale. Each may be double, float, bf16 or fp16, and they may be
-// the same tensor. The arithmetic is in float, or in double if either is.
+// out = in * scale, or with `adds`, out += in * scale. Each may be double, float, bf16 or fp16, and
+// they may be the same tensor. The arithmetic is in float, or in double if either is.
+struct Assignment {
+  at::Tensor out;
+  at::Tensor in{};  // Undefined for zeros.
+  double scale = 1;
+  bool adds = false;
+};
+
+// In any order, so none may write what another uses. On a GPU, some fifty are one launch.
+void assign(std::span<const Assignment> assignments);
 void cast(const at::Tensor& out, const at::Tensor& in, double scale = 1);
 void accumulate(const at::Tensor& out, const at::Tensor& in, double scale = 1);
 

@@ -60,20 +60,24 @@ void Conveyor::run(std::span<const Job> jobs, VisitChunks visit) {
 
 Chunk Conveyor::cut(const Job& job, std::size_t index, std::int64_t begin, int slot) const {
   const auto is_staged = [this](const Operand& operand) { return operand.slab.tier() == tier_; };
-  const std::int64_t staged = std::max<std::int64_t>(std::ranges::count_if(job, is_staged), 1);
   const std::int64_t slot_pages = staging_.numel() / kSlots / kIoAlignment;
-  TORCH_INTERNAL_ASSERT(staged <= slot_pages);
-  const std::int64_t room = slot_pages / staged * kIoAlignment;
-  std::int64_t count = job.front().slab.numel() - begin;
-  Chunk chunk{index, begin};
+  // A chunk is whole pages of each operand.
+  std::int64_t staged_bytes = 0;
+  std::int64_t page_elements = 1;
   for (const Operand& operand : job) {
-    const std::int64_t most = room / operand.slab.element_size();
-    chunk.is_last &= count <= most;
-    count = std::min(count, most);
+    staged_bytes += is_staged(operand) ? operand.slab.element_size() : 0;
+    page_elements = std::max(page_elements, kIoAlignment / operand.slab.element_size());
   }
+  const std::int64_t most = slot_pages * kIoAlignment / std::max<std::int64_t>(staged_bytes, 1) /
+                            page_elements * page_elements;
+  TORCH_INTERNAL_ASSERT(most > 0);
+  const std::int64_t left = job.front().slab.numel() - begin;
+  const std::int64_t count = std::min(left, most);
+  Chunk chunk{index, begin, left <= most};
   std::int64_t place = slot * slot_pages * kIoAlignment;
   for (const Operand& operand : job) {
     const Slab part = operand.slab.narrow(begin, count);
+    const std::int64_t room = most * part.element_size();
     chunk.tensors.push_back(
         is_staged(operand) ? staging_.narrow(0, std::exchange(place, place + room), part.bytes())
                                  .view(part.dtype())

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/core/DeviceGuard.h>
 #include <sys/mman.h>
 
 #include <memory>
@@ -16,16 +17,23 @@ at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device
   if (!device.is_cpu() || bytes < 16 * kPageBytes) {
     return at::empty({numel}, at::dtype(dtype).device(device));
   }
-  return allocate_pinned(numel, dtype, /*pin=*/false);
+  return allocate_pinned(numel, dtype, std::nullopt);
 }
 
-at::Tensor allocate_pinned(std::int64_t numel, at::ScalarType dtype, bool pin) {
+at::Tensor allocate_pinned(std::int64_t numel, at::ScalarType dtype,
+                           std::optional<c10::Device> gpu) {
   const std::size_t bytes = numel * c10::elementSize(dtype);
   if (bytes == 0) return at::empty({0}, dtype);
   std::shared_ptr<void> pages(map_pages(bytes), [bytes](void* data) { unmap_pages(data, bytes); });
-  const bool pinned = pin && pin_pages(pages.get(), bytes);
-  const auto release = [pages, pinned](void* data) {
-    if (pinned) unpin_pages(data);
+  // Any thread may allocate or free it, and each starts on GPU 0.
+  if (gpu) {
+    const c10::DeviceGuard guard(*gpu);
+    pin_pages(pages.get(), bytes);
+  }
+  const auto release = [pages, gpu](void* data) {
+    if (!gpu) return;
+    const c10::DeviceGuard guard(*gpu);
+    unpin_pages(data);
   };
   return at::from_blob(pages.get(), {numel}, release, at::dtype(dtype));
 }

@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 
 namespace lockstep::internal {
@@ -11,9 +12,10 @@ namespace lockstep::internal {
 // An uninitialised one-dimensional tensor that is not worth caching once it is freed.
 at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device);
 
-// The same on the host, aligned to a page. With `pin` and a GPU, copies to and from it are
+// The same on the host, aligned to a page. If a GPU is given, copies to and from it are
 // asynchronous. Unlike libtorch's pinned memory, it is not rounded up to a power of two.
-at::Tensor allocate_pinned(std::int64_t numel, at::ScalarType dtype, bool pin);
+at::Tensor allocate_pinned(std::int64_t numel, at::ScalarType dtype,
+                           std::optional<c10::Device> gpu);
 
 // The memory of a contiguous tensor.
 std::span<char> memory_of(const at::Tensor& tensor);

@@ -22,6 +22,8 @@ namespace {
 constexpr std::int64_t kLeastHostBudget = 1 << 20;
 // The device memory through which optimizer state passes.
 constexpr std::int64_t kDeviceStagingBytes = 48 << 20;
+// Without a file, the host memory through which gradients pass on their way into a sum.
+constexpr std::int64_t kBusBufferBytes = 32 << 20;
 
 // Both are on one device, unless this is a plain copy.
 void combine(const at::Tensor& into, const at::Tensor& from, double scale, bool adds) {
@@ -70,8 +72,9 @@ std::string Tiers::describe() const {
 }
 
 Offloader::Offloader(Tiers tiers, Streams& streams, c10::Device device)
-    : tiers_(std::move(tiers)), streams_(streams), device_(device), pins_(device.is_cuda()) {
-  if (const auto& cpu = PolicyAccess::cpu(tiers_.policy)) pins_ &= cpu->pin_memory();
+    : tiers_(std::move(tiers)), streams_(streams), device_(device) {
+  const auto& cpu = PolicyAccess::cpu(tiers_.policy);
+  if (device.is_cuda() && (!cpu || cpu->pin_memory())) pins_for_ = device;
   if (const auto& nvme = PolicyAccess::nvme(tiers_.policy)) {
     swap_ = SwapFile::create(nvme->folder(), nvme->io());
   }
@@ -86,7 +89,7 @@ void Offloader::reserve(Tier tier, std::span<const std::int64_t> sizes, std::str
 
 Slab Offloader::allocate(Tier tier, std::int64_t numel, at::ScalarType dtype) {
   if (tier == Tier::kDevice) return {internal::allocate(numel, dtype, device_), tier};
-  if (tier == Tier::kHost) return {allocate_pinned(numel, dtype, pins_), tier};
+  if (tier == Tier::kHost) return {allocate_pinned(numel, dtype, pins_for_), tier};
   return {swap_->allocate(numel * static_cast<std::int64_t>(c10::elementSize(dtype))),
           at::empty({1}, at::kByte), numel, dtype};
 }
@@ -101,14 +104,15 @@ void Offloader::load(Stream stream, const at::Tensor& into, const Slab& from) {
   prepare(stream, from.tier());
   if (from.tier() != Tier::kFile) {
     convert(into, from.memory(), /*non_blocking=*/stream != Stream::kCompute);
-  } else if (into.is_cpu() && into.scalar_type() == from.dtype()) {
-    conveyor(stream).transfer(IoCall::kRead, from, into);
+  } else if (into.is_cpu() || stream == Stream::kCompute) {
+    read_file(stream, into, from);
   } else {
-    const Job job = {{from, Access::kRead}};
-    conveyor(stream).run({&job, 1}, [&](std::span<const Chunk> chunks) {
-      const at::Tensor& part = chunks[0].tensors[0];
-      convert(into.narrow(0, chunks[0].begin, part.numel()), part, /*non_blocking=*/false);
-    });
+    cross_bus(
+        stream, into, from, [&](const at::Tensor& piece, const Slab& part, const auto& pinned) {
+          streams_.call_host(
+              stream, [=, self = shared_from_this()] { self->read_file(stream, pinned, part); });
+          piece.copy_(pinned, /*non_blocking=*/true);
+        });
   }
 }
 
@@ -116,27 +120,64 @@ void Offloader::store(Stream stream, const Slab& into, const at::Tensor& from, d
                       bool adds) {
   prepare(stream, into.tier());
   const bool is_plain = !adds && scale == 1 && from.scalar_type() == into.dtype();
-  const bool non_blocking = stream != Stream::kCompute;
   if (into.tier() == Tier::kDevice) {
     combine(into.memory(), is_plain ? from : from.to(device_), scale, adds);
-  } else if (into.tier() == Tier::kHost) {
-    // The arithmetic is the device's, so that the host need not wait for it.
-    at::Tensor result = from;
-    if (!is_plain) {
-      result = at::empty({from.numel()}, from.options().dtype(into.dtype()));
-      if (adds) result.copy_(into.memory(), non_blocking);
-      combine(result, from, scale, adds);
-    }
-    into.memory().copy_(result, non_blocking);
-  } else if (is_plain && from.is_cpu()) {
+  } else if (into.tier() == Tier::kHost && is_plain) {
+    into.memory().copy_(from, /*non_blocking=*/stream != Stream::kCompute);
+  } else if (from.is_cpu() || stream == Stream::kCompute) {
+    store_on_host(stream, into, from, scale, adds);
+  } else {
+    cross_bus(stream, from, into,
+              [&](const at::Tensor& piece, const Slab& part, const auto& pinned) {
+                pinned.copy_(piece, /*non_blocking=*/true);
+                streams_.call_host(stream, [=, self = shared_from_this()] {
+                  self->store_on_host(stream, part, pinned, scale, adds);
+                });
+              });
+  }
+}
+
+void Offloader::read_file(Stream stream, const at::Tensor& into, const Slab& from) {
+  if (into.is_cpu() && into.scalar_type() == from.dtype()) {
+    conveyor(stream).transfer(IoCall::kRead, from, into);
+    return;
+  }
+  const Job job = {{from, Access::kRead}};
+  conveyor(stream).run({&job, 1}, [&](std::span<const Chunk> chunks) {
+    const at::Tensor& part = chunks[0].tensors[0];
+    convert(into.narrow(0, chunks[0].begin, part.numel()), part, /*non_blocking=*/false);
+  });
+}
+
+void Offloader::store_on_host(Stream stream, const Slab& into, const at::Tensor& from, double scale,
+                              bool adds) {
+  if (into.tier() == Tier::kHost) {
+    combine(into.memory(), from.cpu(), scale, adds);
+  } else if (!adds && scale == 1 && from.scalar_type() == into.dtype() && from.is_cpu()) {
     conveyor(stream).transfer(IoCall::kWrite, into, from);
   } else {
     const Job job = {{into, adds ? Access::kUpdate : Access::kWrite}};
     conveyor(stream).run({&job, 1}, [&](std::span<const Chunk> chunks) {
       const at::Tensor& part = chunks[0].tensors[0];
-      const at::Tensor source = from.narrow(0, chunks[0].begin, part.numel());
-      combine(part, is_plain ? source : source.cpu(), scale, adds);
+      combine(part, from.narrow(0, chunks[0].begin, part.numel()).cpu(), scale, adds);
     });
+  }
+}
+
+// One buffer is enough, as the stream's order keeps each piece from overwriting the last.
+void Offloader::cross_bus(Stream stream, const at::Tensor& tensor, const Slab& slab,
+                          VisitPiece visit) {
+  at::Tensor& buffer = bus_buffers_[static_cast<std::size_t>(stream)];
+  if (!buffer.defined()) {
+    buffer = allocate_pinned(swap_ ? staging_share(stream) : kBusBufferBytes, at::kByte, device_);
+    if (swap_) staging_bytes_ += buffer.numel();
+  }
+  // Whole pages of any dtype, so that no two pieces share one in a file.
+  const std::int64_t most = buffer.numel() / tensor.element_size() / kIoAlignment * kIoAlignment;
+  for (std::int64_t begin = 0; begin < tensor.numel(); begin += most) {
+    const at::Tensor piece = tensor.slice(0, begin, begin + most);
+    visit(piece, slab.narrow(begin, piece.numel()),
+          buffer.narrow(0, 0, static_cast<std::int64_t>(piece.nbytes())).view(piece.scalar_type()));
   }
 }
 
@@ -173,14 +214,22 @@ void Offloader::prepare(Stream stream, Tier tier) {
   if (stream == Stream::kCompute && tier != Tier::kDevice) streams_.drain();
 }
 
-// The step has half of the budget, and the fetch and store streams share the rest.
+// The step has half of the budget, and the fetch and store streams share the rest. With a GPU, each
+// of those has a buffer for the bus beside its conveyor.
+std::int64_t Offloader::staging_share(Stream stream) const {
+  const std::int64_t budget = PolicyAccess::nvme(tiers_.policy)->host_budget_bytes();
+  if (stream == Stream::kCompute) return budget / 2;
+  return budget / (device_.is_cuda() ? 8 : 4);
+}
+
 FileConveyor& Offloader::conveyor(Stream stream) {
   std::unique_ptr<FileConveyor>& own = conveyors_[static_cast<std::size_t>(stream)];
   if (!own) {
-    const auto& nvme = *PolicyAccess::nvme(tiers_.policy);
-    const std::int64_t bytes = nvme.host_budget_bytes() / (stream == Stream::kCompute ? 2 : 4);
-    own = std::make_unique<FileConveyor>(allocate_pinned(bytes, at::kByte, pins_), nvme.io());
-    staging_bytes_ += bytes;
+    // Only the compute stream's exchanges data with a GPU.
+    const std::optional<c10::Device> gpu = stream == Stream::kCompute ? pins_for_ : std::nullopt;
+    own = std::make_unique<FileConveyor>(allocate_pinned(staging_share(stream), at::kByte, gpu),
+                                         PolicyAccess::nvme(tiers_.policy)->io());
+    staging_bytes_ += staging_share(stream);
   }
   return *own;
 }

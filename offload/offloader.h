@@ -6,6 +6,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -34,8 +35,9 @@ struct Tiers {
 //
 // The host can touch an offloaded slab only once the streams have finished with it. So on the
 // compute stream, calls that touch one first drain all streams. That is what a step costs under
-// offloading.
-class Offloader {
+// offloading. On the other streams no call waits for a GPU or a disk, and sums are made where they
+// live: values cross the bus once, in the tensor's dtype.
+class Offloader : public std::enable_shared_from_this<Offloader> {
  public:
   Offloader(Tiers tiers, Streams& streams, c10::Device device);
 
@@ -69,15 +71,24 @@ class Offloader {
 
  private:
   void prepare(Stream stream, Tier tier);
+  // These do the work on the calling thread.
+  void read_file(Stream stream, const at::Tensor& into, const Slab& from);
+  void store_on_host(Stream stream, const Slab& into, const at::Tensor& from, double scale,
+                     bool adds);
+  // Calls visit(a piece of `tensor`, the same piece of `slab`, pinned memory for it), in order.
+  using VisitPiece = absl::FunctionRef<void(const at::Tensor&, const Slab&, const at::Tensor&)>;
+  void cross_bus(Stream stream, const at::Tensor& tensor, const Slab& slab, VisitPiece visit);
+  std::int64_t staging_share(Stream stream) const;
   FileConveyor& conveyor(Stream stream);
 
   Tiers tiers_;
   Streams& streams_;
   c10::Device device_;
-  bool pins_;
+  std::optional<c10::Device> pins_for_;
   std::shared_ptr<SwapFile> swap_;
   // Each is used by one stream's tasks alone.
   std::array<std::unique_ptr<FileConveyor>, kStreamCount> conveyors_;
+  std::array<at::Tensor, kStreamCount> bus_buffers_;
   std::atomic<std::int64_t> staging_bytes_ = 0;
 };
 

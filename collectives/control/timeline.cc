@@ -55,6 +55,14 @@ double Timeline::take_waiting_seconds() {
   return std::exchange(waiting_seconds_, 0);
 }
 
+double Timeline::poll_waiting_seconds() {
+  const std::scoped_lock lock(mutex_);
+  while (!unread_.empty() && unread_.front().stopwatch->has_ended()) {
+    read_all_but(unread_.size() - 1);
+  }
+  return std::exchange(waiting_seconds_, 0);
+}
+
 std::vector<Timeline::Span> Timeline::spans() {
   const std::scoped_lock lock(mutex_);
   read_all_but(0);

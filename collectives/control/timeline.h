@@ -38,7 +38,8 @@ class Timeline {
    public:
     virtual ~Stopwatch() = default;
     virtual void stop() = 0;
-    // May wait for the device.
+    virtual bool has_ended() const = 0;
+    // Waits for the device, unless it has ended.
     virtual Interval read() = 0;
   };
   using StartStopwatch = std::function<std::unique_ptr<Stopwatch>()>;
@@ -64,8 +65,10 @@ class Timeline {
   bool is_on() const { return on_; }
   bool traces() const { return traces_; }
 
-  // The total since the last call.
+  // The total that neither call has returned yet. The second leaves out, for now, the waits that
+  // the device has not got past.
   double take_waiting_seconds();
+  double poll_waiting_seconds();
   std::vector<Span> spans();
 
  private:

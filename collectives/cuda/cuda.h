@@ -3,6 +3,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/Stream.h>
 #include <c10/util/intrusive_ptr.h>
 
 #include <chrono>
@@ -33,8 +34,13 @@ std::string gpu_name(c10::Device device);
 // For `lockstep doctor`: CUDA's and NCCL's versions, and then a line per GPU. Empty without CUDA.
 std::vector<std::string> describe_cuda();
 
-// Whether the calling thread's current stream is being captured into a CUDA graph.
+// Whether the current stream of the calling thread's GPU is being captured into a CUDA graph. It
+// makes a context on that GPU.
 bool is_capturing_cuda_graph();
+
+// Has a thread of CUDA's call function(argument) once `stream` has got this far, and holds the
+// stream up meanwhile. The function must not call CUDA.
+void launch_host_function(c10::Stream stream, void (*function)(void*), void* argument);
 
 // Collective over the `size` ranks that share `store`. The transport's calls run on the calling
 // thread's current CUDA stream and do not block the host. An error that NCCL reports later fails

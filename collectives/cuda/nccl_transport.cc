@@ -103,6 +103,8 @@ class NcclTransport final : public Transport {
                   [&](Communicator& nccl) { nccl.all_to_all(incoming, outgoing); });
   }
 
+  bool pairs_take_memory() const override { return true; }
+
   void abort() override { watchdog_.abort(); }
 
  private:

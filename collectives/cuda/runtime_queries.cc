@@ -1,6 +1,7 @@
 // What cuda.h asks of the CUDA runtime.
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <cuda_runtime_api.h>
 #include <unistd.h>
 
@@ -61,6 +62,11 @@ std::vector<std::string> describe_cuda() {
 
 bool is_capturing_cuda_graph() {
   return c10::cuda::currentStreamCaptureStatusMayInitCtx() != c10::cuda::CaptureStatus::None;
+}
+
+void launch_host_function(c10::Stream stream, void (*function)(void*), void* argument) {
+  const c10::cuda::CUDAGuard guard(stream.device());
+  C10_CUDA_CHECK(cudaLaunchHostFunc(c10::cuda::CUDAStream(stream), function, argument));
 }
 
 }  // namespace lockstep::internal

@@ -5,11 +5,16 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "lockstep/collectives/control/uncaught.h"
+#include "lockstep/collectives/cuda/cuda.h"
 
 namespace lockstep::internal {
 namespace {
@@ -19,6 +24,36 @@ constexpr auto kDrainPollInterval = std::chrono::microseconds(200);
 struct DeviceEvent : EventState {
   explicit DeviceEvent(c10::Stream stream) : event(stream.device_type()) { event.record(stream); }
   c10::Event event;
+};
+
+// Work for CUDA's own thread. That thread must not call CUDA, as freeing what the work holds might,
+// so the streams keep the work and drop it afterwards.
+class HostCall {
+ public:
+  explicit HostCall(Streams::Task work) : work_(std::move(work)) {}
+
+  // `share` is a std::shared_ptr<HostCall> on the heap, and is deleted.
+  static void run(void* share) {
+    const std::unique_ptr<std::shared_ptr<HostCall>> owned(
+        static_cast<std::shared_ptr<HostCall>*>(share));
+    HostCall& call = **owned;
+    const std::scoped_lock lock(call.mutex_);
+    if (call.work_) call.work_();
+    call.has_run_ = true;
+  }
+
+  bool has_run() const { return has_run_; }
+
+  // If the work has not begun, it never will.
+  void drop() {
+    const std::scoped_lock lock(mutex_);
+    work_ = nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  Streams::Task work_;
+  std::atomic<bool> has_run_ = false;
 };
 
 class DeviceStreams final : public Streams {
@@ -31,6 +66,12 @@ class DeviceStreams final : public Streams {
     }
   }
 
+  DeviceStreams(const DeviceStreams&) = delete;
+  DeviceStreams& operator=(const DeviceStreams&) = delete;
+  ~DeviceStreams() override {
+    for (const auto& call : host_calls_) call->drop();
+  }
+
   void run(Stream stream, const char* /*label*/, const Uses& /*uses*/, Task task) override {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const c10::StreamGuard on_stream(native(stream));
@@ -40,12 +81,17 @@ class DeviceStreams final : public Streams {
     }
     // A transport that goes through the host does wait for other ranks.
     const Monitor::Waiting waiting(monitor_);
-    try {
-      task();
-    } catch (...) {
-      monitor_.fail_with_symptom(describe_current_exception(monitor_.rank()));
-    }
+    run_or_fail(task);
     monitor_.check();
+  }
+
+  void call_host(Stream stream, Task work) override {
+    drop_finished_host_calls();
+    host_calls_.push_back(std::make_shared<HostCall>([this, work = std::move(work)] {
+      const at::AutoDispatchBelowADInplaceOrView below_autograd;
+      if (!monitor_.failed()) run_or_fail(work);
+    }));
+    launch_host_function(native(stream), &HostCall::run, new std::shared_ptr(host_calls_.back()));
   }
 
   Event record(Stream stream) override { return std::make_shared<DeviceEvent>(native(stream)); }
@@ -70,9 +116,25 @@ class DeviceStreams final : public Streams {
         std::this_thread::sleep_for(kDrainPollInterval);
       }
     }
+    drop_finished_host_calls();
+    monitor_.check();
   }
 
  private:
+  void run_or_fail(const Task& task) {
+    try {
+      task();
+    } catch (...) {
+      monitor_.fail_with_symptom(describe_current_exception(monitor_.rank()));
+    }
+  }
+
+  void drop_finished_host_calls() {
+    for (; !host_calls_.empty() && host_calls_.front()->has_run(); host_calls_.pop_front()) {
+      host_calls_.front()->drop();
+    }
+  }
+
   c10::Stream native(Stream stream) {
     if (stream != Stream::kCompute) return own_[static_cast<std::size_t>(stream) - 1];
     follow_caller();
@@ -84,6 +146,7 @@ class DeviceStreams final : public Streams {
   Monitor& monitor_;
   c10::Stream compute_;
   std::vector<c10::Stream> own_;
+  std::deque<std::shared_ptr<HostCall>> host_calls_;
 };
 
 }  // namespace

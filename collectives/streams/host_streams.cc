@@ -69,6 +69,9 @@ class HostStreams final : public Streams {
     worker.has_work.notify_one();
   }
 
+  // The caller is that stream's worker already.
+  void call_host(Stream /*stream*/, Task work) override { work(); }
+
   Event record(Stream stream) override {
     if (stream == Stream::kCompute) return nullptr;
     return std::make_shared<HostEvent>(stream, worker_of(stream).submitted);

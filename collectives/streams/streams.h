@@ -63,6 +63,9 @@ class Streams {
 
   // Runs `task` below autograd. If it throws on a stream other than compute, the world fails.
   virtual void run(Stream stream, const char* label, const Uses& uses, Task task) = 0;
+  // From a task on `stream`, other than compute. Runs `work` on the host, in that stream's order,
+  // and does not hold up the thread that launches. `work` must not use the device.
+  virtual void call_host(Stream stream, Task work) = 0;
   virtual Event record(Stream stream) = 0;
   // Later work on `stream` starts after `event`.
   virtual void wait(Stream stream, const Event& event, Edge edge) = 0;

@@ -20,6 +20,7 @@ class HostStopwatch final : public Timeline::Stopwatch {
   explicit HostStopwatch(double steady_epoch) : steady_epoch_(steady_epoch) {}
 
   void stop() override { end_ = Steady::now(); }
+  bool has_ended() const override { return true; }
   Timeline::Interval read() override {
     return {steady_epoch_ + seconds(begin_.time_since_epoch()), seconds(end_ - begin_)};
   }
@@ -54,6 +55,7 @@ class DeviceStopwatch final : public Timeline::Stopwatch {
       : origin_(std::move(origin)), begin_(mark(origin_->device)), end_(origin_->device.type()) {}
 
   void stop() override { end_ = mark(origin_->device); }
+  bool has_ended() const override { return end_.query(); }
   Timeline::Interval read() override {
     begin_.synchronize();
     end_.synchronize();
@@ -81,6 +83,8 @@ class TimedStreams final : public Streams {
     }
     inner_->run(stream, label, uses, std::move(task));
   }
+
+  void call_host(Stream stream, Task work) override { inner_->call_host(stream, std::move(work)); }
 
   Event record(Stream stream) override { return inner_->record(stream); }
 

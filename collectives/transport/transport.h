@@ -56,6 +56,9 @@ class Transport {
   // empty.
   virtual void all_to_all(Stream stream, const std::vector<at::Tensor>& incoming,
                           const std::vector<at::Tensor>& outgoing) = 0;
+  // Whether the first all_to_all takes much memory for good, as NCCL gives each pair of ranks
+  // device buffers of its own. A run that fits may then no longer.
+  virtual bool pairs_take_memory() const { return false; }
 
   // Makes calls in progress, and all later ones, end soon. Safe from any thread.
   virtual void abort() = 0;

@@ -31,6 +31,7 @@ ABSL_FLAG(int, replicas, 1, "Copies of the model, each sharded over its own part
 ABSL_FLAG(std::string, precision, "auto",
           "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
 ABSL_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
+ABSL_FLAG(bool, fused, true, "Use Lockstep's fused operators; false runs libtorch's plain ones");
 ABSL_FLAG(std::string, offload, "none",
           "Where shards, gradients and optimizer state live: none, cpu or nvme");
 ABSL_FLAG(std::string, offload_dir, "", "A folder on a fast local disk, for --offload=nvme");
@@ -175,6 +176,7 @@ ModelOptions model_options() {
                                                        {"bf16", Precision::kBf16},
                                                        {"fp16", Precision::kFp16}}),
       .recompute = absl::GetFlag(FLAGS_recompute),
+      .fused = absl::GetFlag(FLAGS_fused),
       .lora_rank = at_least(FLAGS_lora_rank, 0),
       .offload = offload_policy(),
   };

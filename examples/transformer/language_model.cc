@@ -10,6 +10,7 @@
 #include "lockstep/fsdp/checkpoint/weights.h"
 #include "lockstep/fsdp/deferred_init.h"
 #include "lockstep/fsdp/recompute.h"
+#include "lockstep/operators/fused.h"
 #include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
@@ -44,7 +45,7 @@ std::shared_ptr<Gpt2Impl> build_module(const Gpt2Config& config, const ModelOpti
 }
 
 std::shared_ptr<LlamaImpl> build_module(const LlamaConfig& config, const ModelOptions& options) {
-  auto llama = std::make_shared<LlamaImpl>(config);
+  auto llama = std::make_shared<LlamaImpl>(config, options.fused);
   if (options.lora_rank > 0) add_lora(*llama, *llama->model->layers, options.lora_rank);
   if (options.recompute) {
     llama->model->call_block = [](LlamaBlock block, const at::Tensor& x,
@@ -76,17 +77,20 @@ LanguageModel LanguageModel::build(const ModelConfig& config, const ModelOptions
                                    c10::ScalarType dtype, const lockstep::World& world) {
   const auto build_one = [&](const auto& architecture) -> LanguageModel {
     const auto model = lockstep::deferred_init([&] { return build_module(architecture, options); });
-    return {model, [model](const at::Tensor& tokens) { return model->forward(tokens); }, world,
+    const auto backbone = [model](const at::Tensor& tokens) { return model->backbone(tokens); };
+    return {{model, backbone, model->head()},
+            options.fused,
+            world,
             shard_options(options, dtype, world).units(is_block)};
   };
   return std::visit(build_one, config.architecture);
 }
 
-LanguageModel::LanguageModel(std::shared_ptr<torch::nn::Module> module, Forward forward,
-                             const lockstep::World& world, const lockstep::ShardOptions& options)
-    : module_(std::move(module)),
-      forward_(std::move(forward)),
-      sharded_(lockstep::fully_shard(*module_, world, options)) {}
+LanguageModel::LanguageModel(Network network, bool fused, const lockstep::World& world,
+                             const lockstep::ShardOptions& options)
+    : network_(std::move(network)),
+      fused_(fused),
+      sharded_(lockstep::fully_shard(*network_.module, world, options)) {}
 
 std::int64_t LanguageModel::parameter_count() const {
   std::int64_t count = 0;
@@ -111,27 +115,28 @@ void LanguageModel::load_pretrained(const ModelConfig& config) {
 }
 
 std::vector<std::string> LanguageModel::merge_lora() {
-  transformer::merge_lora(*module_);
-  std::vector<std::string> names = module_->named_parameters().keys();
+  transformer::merge_lora(*network_.module);
+  std::vector<std::string> names = network_.module->named_parameters().keys();
   std::erase_if(names, std::not_fn(is_adapter));
   return names;
 }
 
 at::Tensor LanguageModel::training_loss(const Batch& batch) {
-  module_->train();
+  network_.module->train();
   return loss(batch);
 }
 
 at::Tensor LanguageModel::evaluation_loss(const Batch& batch) {
   const torch::NoGradGuard no_grad;
-  module_->eval();
+  network_.module->eval();
   return loss(batch);
 }
 
 at::Tensor LanguageModel::logits(const at::Tensor& tokens) {
   const torch::NoGradGuard no_grad;
-  module_->eval();
-  return forward_(tokens.to(sharded_.world().device())).to(at::kFloat);
+  network_.module->eval();
+  const at::Tensor hidden = network_.backbone(tokens.to(sharded_.world().device()));
+  return torch::linear(hidden, network_.head).to(at::kFloat);
 }
 
 Tokens LanguageModel::generate(const Tokens& prompt, std::int64_t count, std::int64_t context) {
@@ -145,16 +150,26 @@ Tokens LanguageModel::generate(const Tokens& prompt, std::int64_t count, std::in
   return {first, first + tokens.numel()};
 }
 
-// The logits are the largest activation, and backward does not need them, so they die here.
 at::Tensor LanguageModel::loss(const Batch& batch) {
-  const at::Tensor logits = forward_(to_device(batch.inputs).view({batch.rows, -1})).to(at::kFloat);
-  return torch::cross_entropy_loss(logits.flatten(0, 1), to_device(batch.targets), /*weight=*/{},
-                                   at::Reduction::Sum, kNoTarget);
+  const at::Tensor hidden =
+      network_.backbone(to_device(batch.inputs).view({batch.rows, -1})).flatten(0, 1);
+  const at::Tensor targets = to_device(batch.targets);
+  if (fused_) {
+    return lockstep::linear_cross_entropy(
+        hidden, network_.head, targets,
+        lockstep::LinearCrossEntropyOptions().ignore_index(kNoTarget).reduction(
+            at::Reduction::Sum));
+  }
+  // The logits are the largest activation, and backward does not need them, so they die here.
+  const at::Tensor logits = torch::linear(hidden, network_.head).to(at::kFloat);
+  return torch::cross_entropy_loss(logits, targets, /*weight=*/{}, at::Reduction::Sum, kNoTarget);
 }
 
+// A copy from memory that is not pinned may make the host wait for the device.
 at::Tensor LanguageModel::to_device(at::IntArrayRef tokens) const {
-  return at::tensor(tokens, at::kLong)
-      .to(sharded_.world().device(), at::kLong, /*non_blocking=*/true);
+  const c10::Device device = sharded_.world().device();
+  const at::Tensor on_host = at::tensor(tokens, at::kLong);
+  return device.is_cpu() ? on_host : on_host.pin_memory().to(device, /*non_blocking=*/true);
 }
 
 }  // namespace transformer

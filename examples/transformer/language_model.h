@@ -42,17 +42,22 @@ class LanguageModel {
   Tokens generate(const Tokens& prompt, std::int64_t count, std::int64_t context);
 
  private:
-  /// From [batch, length] tokens to [batch, length, vocabulary] logits, in the model's dtype.
-  using Forward = std::function<at::Tensor(const at::Tensor&)>;
+  struct Network {
+    std::shared_ptr<torch::nn::Module> module;
+    /// From [batch, length] tokens to [batch, length, width], in the model's dtype.
+    std::function<at::Tensor(const at::Tensor&)> backbone;
+    /// [vocabulary, width]
+    at::Tensor head;
+  };
 
-  LanguageModel(std::shared_ptr<torch::nn::Module> module, Forward forward,
-                const lockstep::World& world, const lockstep::ShardOptions& options);
+  LanguageModel(Network network, bool fused, const lockstep::World& world,
+                const lockstep::ShardOptions& options);
 
   at::Tensor loss(const Batch& batch);
   at::Tensor to_device(at::IntArrayRef tokens) const;
 
-  std::shared_ptr<torch::nn::Module> module_;
-  Forward forward_;
+  Network network_;
+  bool fused_;
   lockstep::ShardedModel sharded_;
 };
 

@@ -21,6 +21,7 @@ struct ModelOptions {
   int replicas{};
   Precision precision{};
   bool recompute{};
+  bool fused{};
   std::int64_t lora_rank{};
   lockstep::OffloadPolicy offload{};
 };

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -23,10 +22,10 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "lockstep/examples/transformer/checkpoints.h"
-#include "lockstep/examples/transformer/gather_report.h"
 #include "lockstep/examples/transformer/inputs.h"
 #include "lockstep/examples/transformer/language_model.h"
 #include "lockstep/examples/transformer/optimizer.h"
+#include "lockstep/examples/transformer/pending_report.h"
 #include "lockstep/examples/transformer/precision.h"
 #include "lockstep/examples/transformer/report/event_file.h"
 #include "lockstep/examples/transformer/report/metrics_file.h"
@@ -39,8 +38,6 @@
 
 namespace transformer {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 constexpr std::int64_t kByteVocabulary = 256;
 // In fp16, one batch can overflow in forward. If this many do in a row, the weights have diverged.
@@ -148,7 +145,7 @@ class Trainer : public lockstep::Joinable {
   // What comes between steps does not count as part of the next.
   void restart_clocks() {
     profiler_.take_exposed_time();
-    step_start_ = Clock::now();
+    step_start_ = Moment(world_.device());
   }
 
   void train_pass() {
@@ -189,10 +186,28 @@ class Trainer : public lockstep::Joinable {
   void end_step(const std::optional<LocalStep>& local) {
     ++step_;
     batches_in_pass_ += options_.accumulate;
-    StepReport report = gather_report(world_, profiler_, local, is_asked_to_stop());
-    const Clock::time_point now = Clock::now();
-    report.step = step_;
-    report.seconds = std::chrono::duration<double>(now - std::exchange(step_start_, now)).count();
+    publish_report();
+    pending_report_.emplace(
+        world_, step_, step_start_,
+        RankReport{local, profiler_.poll_exposed_time().count(), is_asked_to_stop()});
+    step_start_ = pending_report_->end();
+    // A GPU's report is read only once the next step has been launched, so that the GPU never runs
+    // dry. But nothing is saved, evaluated or left before its loss has been seen.
+    const bool saves = is_due(options_.checkpoints.save_every);
+    const bool evaluates = is_due(options_.eval_every);
+    if (world_.device().is_cpu() || saves || evaluates || is_finished()) publish_report();
+    if (saves || is_stopping_) {
+      const bool later = options_.checkpoints.save_in_background;
+      note(absl::StrCat(later ? "saving " : "saved ", checkpoints_.save_step(step_).string()));
+      restart_clocks();
+    }
+    if (evaluates && !is_stopping_) evaluate();
+  }
+
+  // All ranks read each report at the same step, and so stop together.
+  void publish_report() {
+    if (!pending_report_) return;
+    StepReport report = std::exchange(pending_report_, std::nullopt)->read();
     if (full_tokens_per_second_) {
       report.utilisation =
           static_cast<double>(report.tokens) / report.seconds / *full_tokens_per_second_;
@@ -201,15 +216,9 @@ class Trainer : public lockstep::Joinable {
     if (events_) events_->write_step(report);
     if (world_.rank() == 0) {
       progress_->show_step(report);
-      check_not_diverged(report.loss);
+      check_not_diverged(report);
     }
-    is_stopping_ = report.asked_to_stop;
-    if (is_due(options_.checkpoints.save_every) || is_stopping_) {
-      const bool later = options_.checkpoints.save_in_background;
-      note(absl::StrCat(later ? "saving " : "saved ", checkpoints_.save_step(step_).string()));
-      restart_clocks();
-    }
-    if (is_due(options_.eval_every) && !is_stopping_) evaluate();
+    is_stopping_ |= report.asked_to_stop;
   }
 
   void save_final() {
@@ -234,10 +243,10 @@ class Trainer : public lockstep::Joinable {
                            inputs_.config.width(), inputs_.seq_len);
   }
 
-  void check_not_diverged(double loss) {
-    non_finite_losses_ = std::isfinite(loss) ? 0 : non_finite_losses_ + 1;
+  void check_not_diverged(const StepReport& report) {
+    non_finite_losses_ = std::isfinite(report.loss) ? 0 : non_finite_losses_ + 1;
     if (non_finite_losses_ >= (dtype_ == at::kHalf ? kFp16OverflowsInARow : 1)) {
-      fail("the loss is not finite at step ", step_, "; try a lower --lr");
+      fail("the loss is not finite at step ", report.step, "; try a lower --lr");
     }
   }
 
@@ -322,7 +331,8 @@ class Trainer : public lockstep::Joinable {
   std::optional<std::int64_t> evaluated_at_;
   bool is_stopping_ = false;
   int non_finite_losses_ = 0;
-  Clock::time_point step_start_;
+  Moment step_start_{world_.device()};
+  std::optional<PendingReport> pending_report_;
 };
 
 }  // namespace

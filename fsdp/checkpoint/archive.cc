@@ -87,7 +87,10 @@ void fill(torch::serialize::OutputArchive& archive, const torch::nn::Module& mod
     archive.write(item.key(), master == masters.end() ? item.value() : master->second);
   }
   for (const auto& item : module.named_buffers(/*recurse=*/false)) {
-    archive.write(item.key(), item.value(), /*is_buffer=*/true);
+    // On the CPU like the masters, or every rank that loads the file would put them on rank 0's
+    // GPU.
+    const at::Tensor& buffer = item.value();
+    archive.write(item.key(), buffer.defined() ? buffer.cpu() : buffer, /*is_buffer=*/true);
   }
   for (const auto& child : module.named_children()) {
     if (!child.value()->is_serializable()) continue;
@@ -159,7 +162,8 @@ void write_archive(const torch::nn::Module& module, Engine& engine, const fs::pa
   Masters masters;
   for (const Parameter& parameter : engine.layout().parameters) {
     const Flat& flat = engine.layout().flats[parameter.flat];
-    const at::Tensor values = assemble(engine.context(), flat, flat.shard, parameter.range);
+    const at::Tensor values =
+        assemble(engine.context(), flat, flat.shard, flat.owned, parameter.range);
     if (runtime.rank() != 0) continue;
     masters[parameter.tensor.unsafeGetTensorImpl()] =
         parameter.shaped(values.cpu()).detach().requires_grad_(parameter.tensor.requires_grad());

@@ -12,6 +12,7 @@
 #include "absl/strings/str_format.h"
 #include "lockstep/collectives/control/wire.h"
 #include "lockstep/fsdp/checkpoint/consensus.h"
+#include "lockstep/fsdp/shard_io.h"
 
 namespace lockstep::internal {
 namespace {
@@ -71,9 +72,9 @@ at::Tensor on_device(Engine& engine, const Slab& slab) {
   return values;
 }
 
-// Collective. Gives each rank the piece that `wanted` names for it, if any, on the host. It comes
+// Collective. Gives each rank the piece that `wanted` names for it, if any, on the device. It comes
 // from the ranks with which the writer shares a copy of the model.
-at::Tensor send_to_writers(Runtime& runtime, const std::vector<const Piece*>& wanted) {
+at::Tensor send_in_pairs(Runtime& runtime, const std::vector<const Piece*>& wanted) {
   const at::Tensor nothing = at::empty({0}, at::dtype(at::kByte).device(runtime.device()));
   std::vector<at::Tensor> incoming(runtime.size(), nothing);
   std::vector<at::Tensor> outgoing(runtime.size(), nothing);
@@ -97,9 +98,36 @@ at::Tensor send_to_writers(Runtime& runtime, const std::vector<const Piece*>& wa
                       [&world = runtime.transport(), incoming, outgoing](Stream stream) {
                         world.all_to_all(stream, incoming, outgoing);
                       });
+  return received;
+}
+
+// The same, with collectives that training has already used. Each piece reaches the writer's whole
+// group, one after another.
+at::Tensor send_by_broadcasts(Runtime& runtime, const std::vector<const Piece*>& wanted) {
+  at::Tensor received;
+  for (int writer = 0; writer < runtime.size(); ++writer) {
+    if (wanted[writer] == nullptr) continue;
+    const auto& [entry, range] = *wanted[writer];
+    ModelContext& context = entry->engine->context();
+    if (!std::ranges::binary_search(context.settings.shard_ranks, writer)) continue;
+    const Flat& flat = context.layout.flat_of(entry->parameter);
+    at::Tensor values =
+        assemble(context, flat, entry->owned, entry->place().range.within(flat.owned), range);
+    if (writer == runtime.rank()) received = std::move(values);
+  }
+  return received;
+}
+
+// Collective. This rank's piece on the host, as it is stored, or an undefined tensor.
+at::Tensor send_to_writers(Runtime& runtime, const std::vector<const Piece*>& wanted) {
+  const at::Tensor received = runtime.transport().pairs_take_memory()
+                                  ? send_by_broadcasts(runtime, wanted)
+                                  : send_in_pairs(runtime, wanted);
   const Piece* mine = wanted[runtime.rank()];
-  if (mine == nullptr || mine->entry->place().tensor.is_contiguous()) return received.cpu();
-  return mine->entry->place().shaped(received).contiguous().cpu();
+  if (mine == nullptr) return {};
+  const Parameter& parameter = mine->entry->place();
+  return parameter.tensor.is_contiguous() ? received.cpu()
+                                          : parameter.shaped(received.cpu()).contiguous();
 }
 
 // Collective. Writes this rank's file of one kind: its hand, and then `whole`.

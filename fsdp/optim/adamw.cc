@@ -43,6 +43,8 @@ class AdamWRule final : public UpdateRule {
     }
   }
 
+  bool rounds() const override { return true; }
+
   void update(std::span<const Group> groups) override {
     for (std::size_t i = 0; i < groups.size(); ++i) {
       // One sweep for each run of gradients that share a factor, which is usually all of them.
@@ -99,6 +101,8 @@ class AdamWRule final : public UpdateRule {
         }
         job.push_back({moment, Access::kUpdate});
       }
+      // It is read too, as a skipped step writes nothing.
+      if (gradient.rounded.defined()) job.push_back({gradient.rounded, Access::kUpdate});
     }
     const at::Tensor& shared = gradients[0].factor;
     const at::Tensor factor = shared.defined() ? shared.to(offloader_.home()) : shared;
@@ -107,14 +111,15 @@ class AdamWRule final : public UpdateRule {
       std::vector<kernels::AdamWSlice> slices;
       for (const auto& [job, begin, is_last, tensors] : chunks) {
         const at::Tensor& step = group[gradients[job].index].step;
-        slices.push_back({.param = tensors[0],
-                          .grad = tensors[1],
-                          .exp_avg = tensors[2],
-                          .exp_avg_sq = tensors[3],
-                          .max_exp_avg_sq = options.amsgrad() ? tensors[4] : at::Tensor(),
-                          .low_precision = {},
-                          .step = is_last ? step : step.clone(),
-                          .grad_scale = gradients[job].scale});
+        slices.push_back(
+            {.param = tensors[0],
+             .grad = tensors[1],
+             .exp_avg = tensors[2],
+             .exp_avg_sq = tensors[3],
+             .max_exp_avg_sq = options.amsgrad() ? tensors[4] : at::Tensor(),
+             .low_precision = gradients[job].rounded.defined() ? tensors.back() : at::Tensor(),
+             .step = is_last ? step : step.clone(),
+             .grad_scale = gradients[job].scale});
       }
       kernels::adamw(slices, settings, factor);
     });

@@ -142,15 +142,17 @@ void ShardedOptimizer::update(double schedule_factor) {
     groups.push_back({group.options().clone()});
     groups.back().options->set_lr(group.options().get_lr() * schedule_factor);
   }
-  const bool stepped = engine_->step(parameters_, [&](std::span<const Gradient> gradients) {
+  const Layout& layout = engine_->layout();
+  const auto apply_rule = [&](std::span<const Gradient> gradients) {
     for (const auto& [parameter, sum, scale, factor] : gradients) {
       const Place& place = places_[parameter];
-      groups[place.group].gradients.push_back(
-          {place.index, engine_->layout().shard_of(parameter), sum, scale, factor});
+      groups[place.group].gradients.push_back({place.index, layout.shard_of(parameter),
+                                               layout.rounded_shard_of(parameter), sum, scale,
+                                               factor});
     }
     rule_->update(groups);
-  });
-  if (stepped) ++step_count_;
+  };
+  if (engine_->step(parameters_, rule_->rounds(), apply_rule)) ++step_count_;
 }
 
 }  // namespace lockstep::internal

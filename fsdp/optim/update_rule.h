@@ -24,6 +24,7 @@ class UpdateRule {
   struct Gradient {
     std::size_t index;  // Within its group.
     Slab param;
+    Slab rounded;  // Its copy in half precision, if one is kept.
     Slab sum;
     double scale;
     at::Tensor factor;  // A double scalar, or undefined for 1.
@@ -48,6 +49,8 @@ class UpdateRule {
   // Takes what state() gave for the same kind of optimizer.
   virtual void set_state(std::size_t group, std::size_t index, State state) = 0;
 
+  // Whether update() also writes each `rounded`. Otherwise that takes a pass of its own.
+  virtual bool rounds() const { return false; }
   // A parameter whose factor is not finite must not change, nor its state.
   virtual void update(std::span<const Group> groups) = 0;
 };

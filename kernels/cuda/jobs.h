@@ -1,32 +1,17 @@
 // What one thread does in each CUDA kernel. A job is one launch: run(block, thread) is called for
 // each of blocks() times kBlockThreads threads, in any order. If it returns a number, sums[block]
-// gets the block's total. Nothing here needs CUDA, so tests run the same code on the CPU.
+// gets the block's total. Nothing here needs CUDA, so the host's code can fill jobs in.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <variant>
 
 #include "lockstep/kernels/arithmetic.h"
+#include "lockstep/kernels/array.h"
+#include "lockstep/kernels/cuda/layer_jobs.h"
 #include "lockstep/kernels/cuda/tiling.h"
 
 namespace lockstep::internal::kernels::grid {
-
-enum class Dtype : uint8_t { kDouble, kFloat, kBFloat16, kHalf };
-
-struct Array {
-  void* data = nullptr;
-  Dtype dtype = Dtype::kFloat;
-
-  // Calls `use` with a pointer of the right type. All threads of a block take the same branch.
-  template <typename Use>
-  LOCKSTEP_HOST_DEVICE void visit(const Use& use) const {
-    if (dtype == Dtype::kDouble) use(static_cast<double*>(data));
-    if (dtype == Dtype::kFloat) use(static_cast<float*>(data));
-    if (dtype == Dtype::kBFloat16) use(static_cast<BFloat16*>(data));
-    if (dtype == Dtype::kHalf) use(static_cast<Half*>(data));
-  }
-};
 
 template <typename Out, typename In, int N>
 LOCKSTEP_HOST_DEVICE void store_converted(Out* to, Pack<In, N> pack) {
@@ -108,27 +93,37 @@ struct AdamW : AdamWArguments<T> {
   }
 };
 
-// out = in * scale, or out += in * scale.
-struct Scale {
-  Array out;
-  Array in;
-  double scale;
-  bool accumulate;
-  Tiling tiling;
+// out = in * scale, or out += in * scale. A null `in` stands for zeros.
+struct Assign {
+  struct Slice {
+    Array out;
+    ConstArray in;
+    double scale;
+    bool adds;
+    Tiling tiling;
+  };
 
-  LOCKSTEP_HOST_DEVICE int64_t blocks() const { return tiling.tiles(); }
+  Batch<Slice> batch;
+
+  LOCKSTEP_HOST_DEVICE int64_t blocks() const { return batch.blocks(); }
 
   LOCKSTEP_HOST_DEVICE void run(int64_t block, int thread) const {
-    out.visit([&](auto* to) { in.visit([&](auto* from) { run_on(to, from, block, thread); }); });
+    const auto place = batch.locate(block);
+    const Slice& slice = batch[place.slice];
+    slice.out.visit([&](auto* to) {
+      slice.in.visit([&](auto* from) { run_on(slice, to, from, place.tile, thread); });
+    });
   }
 
   template <typename Out, typename In>
-  LOCKSTEP_HOST_DEVICE void run_on(Out* to, const In* from, int64_t block, int thread) const {
-    const auto factor = static_cast<MathType<Out, In>>(scale);
-    tiling.walk(block, thread, [&](int64_t at, auto width) {
-      auto input = load(from + at, width);
+  LOCKSTEP_HOST_DEVICE static void run_on(const Slice& slice, Out* to, const In* from, int64_t tile,
+                                          int thread) {
+    const auto factor = static_cast<MathType<Out, In>>(slice.scale);
+    slice.tiling.walk(tile, thread, [&](int64_t at, auto width) {
+      Pack<In, decltype(width)::value> input{};
+      if (from != nullptr) input = load(from + at, width);
       Pack<Out, decltype(width)::value> result;
-      if (accumulate) {
+      if (slice.adds) {
         result = load(to + at, width);
         for (int i = 0; i < width; ++i) result[i] = plus_scaled(result[i], input[i], factor);
       } else {
@@ -142,7 +137,7 @@ struct Scale {
 // Arrays that are only read.
 struct Scan {
   struct Slice {
-    Array values;
+    ConstArray values;
     double scale;
     Tiling tiling;
   };
@@ -202,10 +197,7 @@ struct FindNonFinite : Scan {
   }
 };
 
-using Job = std::variant<CountSteps<float>, CountSteps<double>, AdamW<float>, AdamW<double>, Scale,
-                         SumSquares, SumAll, FindNonFinite>;
-
-// Runs jobs in the order that it is given them.
-using Launcher = std::function<void(const Job&)>;
+using Job = std::variant<CountSteps<float>, CountSteps<double>, AdamW<float>, AdamW<double>, Assign,
+                         SumSquares, SumAll, FindNonFinite, CrossEntropy, Rope, Gated>;
 
 }  // namespace lockstep::internal::kernels::grid

@@ -7,6 +7,6 @@
 namespace lockstep::internal::kernels::grid {
 
 // Enqueues one kernel on a stream of the current device. Returns whether the launch was accepted.
-[[nodiscard]] cudaError_t launch(const Job& job, cudaStream_t stream);
+[[nodiscard]] cudaError_t enqueue(const Job& job, cudaStream_t stream);
 
 }  // namespace lockstep::internal::kernels::grid

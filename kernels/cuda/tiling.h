@@ -11,6 +11,7 @@
 #include <type_traits>
 
 #include "lockstep/kernels/arithmetic.h"
+#include "lockstep/kernels/array.h"
 
 namespace lockstep::internal::kernels::grid {
 
@@ -54,6 +55,16 @@ struct Address {
   const void* data;
   std::size_t element_bytes;
 };
+
+template <typename Void>
+Address address_of(const BasicArray<Void>& array) {
+  const std::size_t bytes = array.dtype == Dtype::kFloat ? 4 : 2;
+  return {array.data, array.dtype == Dtype::kDouble ? 8 : bytes};
+}
+
+inline bool is_aligned(const void* data) {
+  return reinterpret_cast<std::uintptr_t>(data) % kAccessBytes == 0;
+}
 
 // The indices of some equally long arrays that are walked together.
 class Tiling {

@@ -2,7 +2,9 @@
 
 namespace lockstep::internal {
 
-bool pin_pages(void* /*data*/, std::size_t /*bytes*/) { return false; }
+std::optional<c10::Device> current_gpu() { return std::nullopt; }
+
+void pin_pages(void* /*data*/, std::size_t /*bytes*/) {}
 
 void unpin_pages(void* /*data*/) {}
 

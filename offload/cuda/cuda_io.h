@@ -1,8 +1,11 @@
 // What offloading needs of CUDA. A build without CUDA links absent.cc instead.
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -10,12 +13,16 @@
 
 namespace lockstep::internal {
 
-// Locks host memory for asynchronous copies. Returns false if there is no GPU, and throws if there
-// is one and it cannot.
-bool pin_pages(void* data, std::size_t bytes);
+// The calling thread's, if there is one.
+std::optional<c10::Device> current_gpu();
+
+// Locks host memory for asynchronous copies, or throws. Both calls make a context on the current
+// GPU, and the second waits for that GPU's copies.
+void pin_pages(void* data, std::size_t bytes);
 void unpin_pages(void* data);
 
-// Moves the current device's memory to or from a file that is open with O_DIRECT, and blocks.
+// Moves the current device's memory to or from a file that is open with O_DIRECT, and blocks. For a
+// write it must be readable too, as cuFile reads the rest of a partly written page.
 // Returns why cuFile could not, or nothing. The caller then stages all of it, and so meets and
 // names any fault of the file itself.
 std::string transfer_by_gds(IoCall call, const File& file, std::span<char> device_bytes,

@@ -29,14 +29,22 @@ struct CuFile {
       if (function == nullptr) obstacle = absl::StrCat("libcufile has no ", name);
     };
     decltype(&cuFileDriverOpen) open_driver = nullptr;
+    decltype(&cuFileDriverGetProperties) get_properties = nullptr;
     find("cuFileDriverOpen", open_driver);
+    find("cuFileDriverGetProperties", get_properties);
     find("cuFileHandleRegister", register_handle);
     find("cuFileHandleDeregister", deregister_handle);
     find("cuFileRead", read);
     find("cuFileWrite", write);
     if (!obstacle.empty()) return;
-    if (const CUfileError_t status = open_driver(); status.err != CU_FILE_SUCCESS) {
+    CUfileDrvProps_t properties{};
+    CUfileError_t status = open_driver();
+    if (status.err == CU_FILE_SUCCESS) status = get_properties(&properties);
+    if (status.err != CU_FILE_SUCCESS) {
       obstacle = cufileop_status_error(status.err);
+    } else if (properties.nvfs.dstatusflags == 0) {
+      // cuFile would report no error, and fall back to pread and pwrite.
+      obstacle = "cuFile has a driver for no kind of storage";
     }
   }
 

@@ -7,10 +7,14 @@
 
 namespace lockstep::internal {
 
-bool pin_pages(void* data, std::size_t bytes) {
-  if (c10::cuda::device_count() == 0) return false;
+std::optional<c10::Device> current_gpu() {
+  if (c10::cuda::device_count() == 0) return std::nullopt;
+  return c10::Device(c10::kCUDA, c10::cuda::current_device());
+}
+
+void pin_pages(void* data, std::size_t bytes) {
   const cudaError_t status = cudaHostRegister(data, bytes, cudaHostRegisterPortable);
-  if (status == cudaSuccess) return true;
+  if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next kernel launch would report it.
   throw Error(
       absl::StrCat("cannot pin ", bytes, " bytes of host memory: ", cudaGetErrorString(status)));

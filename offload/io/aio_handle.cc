@@ -78,8 +78,9 @@ class TensorIo {
     }
     const std::span<char> memory = memory_of(tensor);
     make_room();
+    const int writing = (tries_gds_ && tensor.is_cuda() ? O_RDWR : O_WRONLY) | O_CREAT;
     auto file = std::make_shared<const IoFile>(
-        File(path, call == IoCall::kRead ? O_RDONLY : O_WRONLY | O_CREAT), options_);
+        File(path, call == IoCall::kRead ? O_RDONLY : writing), options_);
     const std::scoped_lock lock(mutex_);
     return pending_.emplace_back(std::make_shared<TensorTransfer>(
         tensor.is_cpu() ? engine_.submit(call, std::move(file), memory, offset,
@@ -150,7 +151,7 @@ class TensorIo {
                                    file->buffered.path().string(), "' (", obstacle,
                                    "), so data is staged in pinned memory"));
     }
-    if (!staging_.defined()) staging_ = allocate_pinned(kStagingBytes, at::kByte, /*pin=*/true);
+    if (!staging_.defined()) staging_ = allocate_pinned(kStagingBytes, at::kByte, bytes.device());
     transfer_staged(engine_, call, file, bytes, offset, staging_);
   }
 
@@ -219,7 +220,8 @@ at::Tensor pinned_empty(at::IntArrayRef sizes, at::ScalarType dtype) {
   if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; })) {
     throw Error(c10::str("pinned_empty cannot make a tensor of shape ", sizes));
   }
-  return internal::allocate_pinned(c10::multiply_integers(sizes), dtype, /*pin=*/true).view(sizes);
+  return internal::allocate_pinned(c10::multiply_integers(sizes), dtype, internal::current_gpu())
+      .view(sizes);
 }
 
 }  // namespace lockstep

@@ -143,6 +143,7 @@ void use_options(const ls::World& world, const fs::path& folder) {
   TORCH_CHECK(stats.parameter_bytes > 0 && stats.peak_gathered_bytes >= stats.gathered_bytes);
   TORCH_CHECK(stats.gathers > 0 && stats.gather_traffic_bytes > 0 && stats.buffer_bytes > 0);
   TORCH_CHECK(stats.reduces > 0 && stats.reduce_traffic_bytes > 0 && stats.unreduced_bytes == 0);
+  TORCH_CHECK(stats.rounded_bytes >= 0);
   TORCH_CHECK(stats.gradient_bytes >= 0 && stats.resharded_bytes == 0 && stats.prefetches >= 0);
 
   std::atomic<int> hooks = 0;
@@ -213,6 +214,7 @@ void use_controls(const ls::World& world, const fs::path& folder) {
   }
   sharded.reshard();
   TORCH_CHECK(profiler.take_exposed_time().count() > 0);
+  TORCH_CHECK(profiler.poll_exposed_time().count() == 0);
   profiler.save_trace(folder / "trace.json");
 }
 
@@ -335,6 +337,22 @@ void use_tensor_io(const fs::path& file) {
   TORCH_CHECK(throws<ls::DamagedFile>([&] { ls::gds_handle().read(buffer, file, 20); }));
 }
 
+void use_fused_operators() {
+  const Tensor ones = at::ones({1, 1, 1, 2});
+  const Tensor zeros = at::zeros({1, 1});
+  TORCH_CHECK(first_of(ls::rms_norm(3 * ones, ones.flatten(), /*eps=*/0)) == 1);
+  TORCH_CHECK(first_of(ls::rope(ones, /*cos=*/zeros, /*sin=*/zeros + 1)) == -1);
+  TORCH_CHECK(first_of(ls::swiglu(zeros, zeros) + ls::geglu(zeros, zeros, "tanh")) == 0);
+  const auto options = ls::LinearCrossEntropyOptions()
+                           .bias(at::zeros({1}))
+                           .ignore_index(-1)
+                           .soft_cap(30)
+                           .reduction(at::Reduction::Sum)
+                           .max_logit_bytes(1 << 20);
+  TORCH_CHECK(first_of(ls::linear_cross_entropy(zeros, zeros, zeros[0].to(at::kLong), options)) ==
+              0);
+}
+
 // fs::remove_all crashes in a program that links PyTorch's wheel.
 void remove_tree(const fs::path& path) {
   if (fs::is_directory(path)) {
@@ -355,6 +373,7 @@ int main() {
 
   use_collectives(world);
   use_own_store();
+  use_fused_operators();
   use_unsharded_helpers(world);
   use_options(world, folder);
   use_controls(world, folder);

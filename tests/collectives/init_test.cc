@@ -45,7 +45,7 @@ std::vector<std::string> own_tcp_addresses() {
 }
 
 TEST(Init, WithoutALauncherIsAWorldOfOne) {
-  expect_success(launch({1}, [](int /*rank*/) {
+  expect_success(launch_ranks({1}, [](int /*rank*/) {
     for (const char* name : {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}) unsetenv(name);
     const World world = init(test_options());
     EXPECT_EQ(world.rank(), 0);
@@ -57,7 +57,7 @@ TEST(Init, WithoutALauncherIsAWorldOfOne) {
 }
 
 TEST(Init, TheLongestTimeOutWaitsForALateRank) {
-  expect_success(launch(kTwoRanks, [](int rank) {
+  expect_success(launch_ranks(kTwoRanks, [](int rank) {
     if (rank == 1) usleep(300'000);
     const World world = init(test_options().timeout(std::chrono::milliseconds::max()));
     if (rank == 0) usleep(300'000);
@@ -68,7 +68,7 @@ TEST(Init, TheLongestTimeOutWaitsForALateRank) {
 }
 
 TEST(Init, OnOneHostUsesLoopbackOnly) {
-  expect_success(launch({3}, [](int rank) {
+  expect_success(launch_ranks({3}, [](int rank) {
     if (rank > 0) setenv("MASTER_ADDR", "localhost", 1);
     const World world = init(test_options().transport(TransportKind::kGloo));
     const std::vector<std::string> addresses = own_tcp_addresses();
@@ -79,13 +79,13 @@ TEST(Init, OnOneHostUsesLoopbackOnly) {
 }
 
 TEST(Init, CanBeCalledAgain) {
-  expect_success(launch({3}, [](int /*rank*/) {
+  expect_success(launch_ranks({3}, [](int /*rank*/) {
     for (int i = 0; i < 3; ++i) init(test_options()).barrier();
   }));
 }
 
 TEST(Init, MalformedVariablesAreNamed) {
-  expect_success(launch({1}, [](int /*rank*/) {
+  expect_success(launch_ranks({1}, [](int /*rank*/) {
     setenv("WORLD_SIZE", "two", 1);
     EXPECT_THAT([] { init(); }, throws("WORLD_SIZE is 'two'"));
     setenv("WORLD_SIZE", "0", 1);
@@ -101,7 +101,7 @@ TEST(Init, MalformedVariablesAreNamed) {
 }
 
 TEST(Init, ARankOutsideTheWorldEndsTheOthers) {
-  const auto outcomes = launch({3, seconds(30)}, [](int rank) {
+  const auto outcomes = launch_ranks({3, seconds(30)}, [](int rank) {
     if (rank == 2) setenv("RANK", "5", 1);
     init(test_options());
   });
@@ -111,7 +111,7 @@ TEST(Init, ARankOutsideTheWorldEndsTheOthers) {
 }
 
 TEST(Init, RanksMustAgreeOnTheSize) {
-  const auto outcomes = launch(kTwoRanks, [](int rank) {
+  const auto outcomes = launch_ranks(kTwoRanks, [](int rank) {
     if (rank == 1) setenv("WORLD_SIZE", "3", 1);
     init(test_options());
   });
@@ -121,7 +121,7 @@ TEST(Init, RanksMustAgreeOnTheSize) {
 }
 
 TEST(Init, ARankCannotBeTakenTwice) {
-  const auto outcomes = launch({3, seconds(30)}, [](int rank) {
+  const auto outcomes = launch_ranks({3, seconds(30)}, [](int rank) {
     if (rank == 2) setenv("RANK", "1", 1);
     init(test_options());
   });
@@ -130,7 +130,7 @@ TEST(Init, ARankCannotBeTakenTwice) {
 
 TEST(Init, APortInUseEndsEveryRank) {
   const internal::Listener squatter("127.0.0.1", 0);
-  const auto outcomes = launch(kTwoRanks, [&](int /*rank*/) {
+  const auto outcomes = launch_ranks(kTwoRanks, [&](int /*rank*/) {
     setenv("MASTER_PORT", std::to_string(squatter.port()).c_str(), 1);
     init(test_options());
   });
@@ -141,7 +141,7 @@ TEST(Init, APortInUseEndsEveryRank) {
 
 TEST(Init, ARankThatNeverArrivesIsNamed) {
   for (const int absent : {0, 2}) {
-    const auto outcomes = launch({3, seconds(30)}, [&](int rank) {
+    const auto outcomes = launch_ranks({3, seconds(30)}, [&](int rank) {
       if (rank != absent) init(test_options().timeout(seconds(2)));
     });
     expect_failure(outcomes[1], {"rank " + std::to_string(absent) + " did not arrive"});

@@ -1,5 +1,4 @@
-// The CUDA kernels against the CPU's. Every case runs twice: on a GPU, and with each of the grid's
-// threads run in turn on the CPU, which covers all but launch.cu.
+// The CUDA kernels over flat memory, against the CPU's.
 #include "lockstep/kernels/kernels.h"
 
 #include <ATen/ops/equal.h>
@@ -15,8 +14,7 @@
 #include <vector>
 
 #include "lockstep/collectives/cuda/cuda.h"
-#include "lockstep/kernels/cuda/launcher.h"
-#include "lockstep/kernels/grid_kernels.h"
+#include "lockstep/kernels/cuda/tiling.h"
 
 namespace lockstep::internal::kernels {
 namespace {
@@ -27,23 +25,6 @@ constexpr std::array kDtypes = {at::kDouble, at::kFloat, at::kBFloat16, at::kHal
 constexpr std::array<int64_t, 7> kSizes = {
     0, 1, 7, 8, 300, grid::kTileElements, 2 * grid::kTileElements + 13};
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
-// Backwards, as no job may rely on an order.
-void run_on_cpu(const grid::Job& any_job) {
-  std::visit(
-      [](const auto& job) {
-        for (int64_t block = job.blocks() - 1; block >= 0; --block) {
-          if constexpr (std::is_void_v<decltype(job.run(block, 0))>) {
-            for (int thread = grid::kBlockThreads; thread-- > 0;) job.run(block, thread);
-          } else {
-            double sum = 0;
-            for (int thread = grid::kBlockThreads; thread-- > 0;) sum += job.run(block, thread);
-            job.sums[block] = sum;
-          }
-        }
-      },
-      any_job);
-}
 
 // The same values for both kinds of kernel, with more on either side that must not change.
 class Twin {
@@ -74,28 +55,21 @@ at::Tensor random(int64_t size, at::ScalarType dtype) {
   return at::randn({size}, at::kDouble).to(dtype);
 }
 
-class Kernels : public testing::TestWithParam<c10::DeviceType> {
+class Kernels : public ::testing::Test {
  protected:
   void SetUp() override {
-    if (GetParam() == c10::kCPU) return;
     if (const Gpus gpus = find_gpus(); gpus.count == 0) GTEST_SKIP() << gpus.why_none;
-    device_ = c10::Device(c10::kCUDA, 0);
-    launch_ = grid::launcher_for(device_);
   }
 
   Twin twin(const at::Tensor& values, int64_t offset = 0) const {
     return {values, offset, device_};
   }
+  bool is_real() const { return gpu_name(device_) != "stand-in GPU"; }
 
-  c10::Device device_ = c10::kCPU;
-  grid::Launcher launch_ = run_on_cpu;
+  c10::Device device_{c10::kCUDA, 0};
 };
 
-INSTANTIATE_TEST_SUITE_P(, Kernels, testing::Values(c10::kCPU, c10::kCUDA), [](const auto& param) {
-  return param.param == c10::kCPU ? "Emulated" : "Gpu";
-});
-
-TEST_P(Kernels, CastAndAccumulateGiveTheCpusBitsAtAnyAlignment) {
+TEST_F(Kernels, CastAndAccumulateGiveTheCpusBitsAtAnyAlignment) {
   for (const auto to : kDtypes) {
     for (const auto from : kDtypes) {
       for (const int64_t size : kSizes) {
@@ -105,10 +79,10 @@ TEST_P(Kernels, CastAndAccumulateGiveTheCpusBitsAtAnyAlignment) {
           const Twin out = twin(random(size, to), out_offset);
           const Twin in = twin(random(size, from), in_offset);
           accumulate(out.expected, in.expected, 0.3);
-          grid::accumulate(launch_, out.actual, in.actual, 0.3);
+          accumulate(out.actual, in.actual, 0.3);
           ASSERT_TRUE(out.agree());
           cast(out.expected, in.expected, 0.3);
-          grid::cast(launch_, out.actual, in.actual, 0.3);
+          cast(out.actual, in.actual, 0.3);
           ASSERT_TRUE(out.agree() && in.agree());
         }
       }
@@ -116,7 +90,7 @@ TEST_P(Kernels, CastAndAccumulateGiveTheCpusBitsAtAnyAlignment) {
   }
 }
 
-TEST_P(Kernels, CastKeepsSpecialValuesAndWorksInPlace) {
+TEST_F(Kernels, CastKeepsSpecialValuesAndWorksInPlace) {
   const at::Tensor values = at::zeros({6}, at::kFloat);
   int index = 0;
   for (const double value : {kInfinity, -kInfinity, std::nan(""), 1e-7, 1e-40, 65520.0}) {
@@ -126,9 +100,9 @@ TEST_P(Kernels, CastKeepsSpecialValuesAndWorksInPlace) {
   for (const auto dtype : kDtypes) {
     const Twin out = twin(random(30, dtype));
     cast(out.expected, in.expected);
-    grid::cast(launch_, out.actual, in.actual, 1);
+    cast(out.actual, in.actual, 1);
     cast(out.expected, out.expected, 0.5);
-    grid::cast(launch_, out.actual, out.actual, 0.5);
+    cast(out.actual, out.actual, 0.5);
     EXPECT_TRUE(out.agree()) << dtype;
   }
 }
@@ -175,15 +149,15 @@ class AdamWTwins {
   std::vector<Twin> twins_;
 };
 
-TEST_P(Kernels, AdamWFollowsTheCpuAndWritesTheLowPrecisionCopy) {
+TEST_F(Kernels, AdamWFollowsTheCpuAndWritesTheLowPrecisionCopy) {
   const AdamWTwins slices(device_);
   adamw(slices.expected, kSettings, {});
-  grid::adamw(launch_, slices.actual, kSettings, {});
+  adamw(slices.actual, kSettings, {});
   const Twin factor = twin(at::full({1}, 0.25, at::kDouble));
   adamw(slices.expected, kSettings, factor.expected);
-  grid::adamw(launch_, slices.actual, kSettings, factor.actual);
+  adamw(slices.actual, kSettings, factor.actual);
   // A GPU's pow() may differ in its last bit.
-  EXPECT_TRUE(slices.agree(device_.is_cpu() ? 0 : 1e-6));
+  EXPECT_TRUE(slices.agree(is_real() ? 1e-6 : 0));
   for (const AdamWSlice& slice : slices.actual) {
     if (!slice.low_precision.defined()) continue;
     const at::Tensor rounded = slice.param.cpu().to(at::kFloat).to(slice.low_precision.dtype());
@@ -191,15 +165,15 @@ TEST_P(Kernels, AdamWFollowsTheCpuAndWritesTheLowPrecisionCopy) {
   }
 }
 
-TEST_P(Kernels, AdamWSkipsAStepWhoseFactorIsNotFinite) {
+TEST_F(Kernels, AdamWSkipsAStepWhoseFactorIsNotFinite) {
   const AdamWTwins slices(device_);
   for (const double factor : {kInfinity, std::nan("")}) {
-    grid::adamw(launch_, slices.actual, kSettings, twin(at::full({1}, factor, at::kDouble)).actual);
+    adamw(slices.actual, kSettings, twin(at::full({1}, factor, at::kDouble)).actual);
   }
   EXPECT_TRUE(slices.agree(0));
 }
 
-TEST_P(Kernels, SquaredNormFollowsTheCpuAndRepeatsExactly) {
+TEST_F(Kernels, SquaredNormFollowsTheCpuAndRepeatsExactly) {
   std::vector<ScaledTensor> on_cpu;
   std::vector<ScaledTensor> on_grid;
   for (int i = 0; i < 400; ++i) {
@@ -209,19 +183,19 @@ TEST_P(Kernels, SquaredNormFollowsTheCpuAndRepeatsExactly) {
     on_grid.push_back({values.actual, 1.0 + i});
   }
   const auto expected = squared_norm(on_cpu, at::kCPU).item<double>();
-  const at::Tensor actual = grid::squared_norm(launch_, on_grid, device_);
+  const at::Tensor actual = squared_norm(on_grid, device_);
   EXPECT_EQ(actual.device(), device_);
   EXPECT_NEAR(actual.item<double>(), expected, expected * 1e-13);
-  EXPECT_TRUE(at::equal(grid::squared_norm(launch_, on_grid, device_), actual));
-  EXPECT_EQ(grid::squared_norm(launch_, {}, device_).item<double>(), 0);
+  EXPECT_TRUE(at::equal(squared_norm(on_grid, device_), actual));
+  EXPECT_EQ(squared_norm({}, device_).item<double>(), 0);
 }
 
-TEST_P(Kernels, OneNonFiniteValueIsFoundWhereverItIs) {
+TEST_F(Kernels, OneNonFiniteValueIsFoundWhereverItIs) {
   constexpr int64_t kSize = kSizes.back();
   for (const auto dtype : kDtypes) {
     std::vector<at::Tensor> tensors(100, twin(random(9, dtype)).actual);
     tensors.push_back(twin(at::full({kSize}, 65504, dtype), 1).actual);
-    const auto found = [&] { return grid::any_non_finite(launch_, tensors, device_).item<bool>(); };
+    const auto found = [&] { return any_non_finite(tensors, device_).item<bool>(); };
     EXPECT_FALSE(found());
     for (const int64_t index : {int64_t{0}, int64_t{500}, grid::kTileElements + 7, kSize - 1}) {
       for (const double value : {kInfinity, -kInfinity, std::nan("")}) {
@@ -231,32 +205,32 @@ TEST_P(Kernels, OneNonFiniteValueIsFoundWhereverItIs) {
       tensors.back()[index].zero_();
     }
   }
-  EXPECT_FALSE(grid::any_non_finite(launch_, {}, device_).item<bool>());
+  EXPECT_FALSE(any_non_finite({}, device_).item<bool>());
 }
 
-class GpuKernels : public Kernels {};
-INSTANTIATE_TEST_SUITE_P(, GpuKernels, testing::Values(c10::kCUDA),
-                         [](const auto& /*param*/) { return "Gpu"; });
-
-TEST_P(GpuKernels, ThePublicCallsReachTheGpu) {
-  const auto ones = [&] { return at::ones({100}, at::TensorOptions(device_)); };
-  AdamWSlice slice;
-  slice.param = ones();
-  slice.grad = ones();
-  slice.exp_avg = ones();
-  slice.exp_avg_sq = ones();
-  slice.step = at::zeros({}, at::TensorOptions(device_).dtype(at::kLong));
-  adamw({&slice, 1}, kSettings, {});
-  EXPECT_EQ(slice.step.item<int64_t>(), 1);
-  const ScaledTensor threes{ones()};
-  cast(threes.values, ones(), 2);
-  accumulate(threes.values, ones());
-  EXPECT_EQ(squared_norm({&threes, 1}, device_).item<double>(), 900);
-  EXPECT_FALSE(any_non_finite({&threes.values, 1}, device_).item<bool>());
+TEST_F(Kernels, ManyAssignmentsGiveTheCpusBits) {
+  std::vector<Twin> outs;
+  std::vector<Assignment> on_cpu;
+  std::vector<Assignment> on_gpu;
+  for (int i = 0; i < 120; ++i) {
+    const int64_t size = kSizes[i % kSizes.size()];
+    const Twin& out = outs.emplace_back(twin(random(size, kDtypes[i % 4]), i % 3));
+    on_cpu.push_back({.out = out.expected, .adds = i % 2 == 0});
+    on_gpu.push_back({.out = out.actual, .adds = i % 2 == 0});
+    if (i % 5 == 0) continue;
+    const Twin in = twin(random(size, kDtypes[i / 4 % 4]), i % 3);
+    on_cpu.back().in = in.expected;
+    on_gpu.back().in = in.actual;
+  }
+  assign(on_cpu);
+  assign(on_gpu);
+  for (const Twin& out : outs) EXPECT_TRUE(out.agree());
+  EXPECT_FALSE(outs[5].expected.any().item<bool>());
 }
 
 // It takes 8 GiB.
-TEST_P(GpuKernels, IndicesPassTwoToTheThirtyTwo) {
+TEST_F(Kernels, IndicesPassTwoToTheThirtyTwo) {
+  if (!is_real()) GTEST_SKIP() << "it is too large for the stand-in GPU";
   const int64_t size = (int64_t{1} << 32) + 1003;
   const at::Tensor values = at::ones({size}, at::TensorOptions(device_).dtype(at::kBFloat16));
   cast(values, values, 2);

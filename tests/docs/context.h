@@ -35,7 +35,7 @@ extern lockstep::DistributedSampler sampler;
 extern torch::jit::Module script;
 extern Dataset dataset;
 extern std::vector<Batch>* loader;
-extern torch::Tensor loss;
+extern torch::Tensor cosines, gain, gate, head, heads, hidden, loss, sines, target, up;
 extern int batch_size, batches_this_epoch, config, epochs, weight;
 
 std::vector<Batch> load_batches(const lockstep::World& ranks);

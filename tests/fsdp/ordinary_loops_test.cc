@@ -152,7 +152,7 @@ TEST(TorchScript, IsNotFusedOnceItHasWarmedUp) {
 }
 
 TEST(TorchScript, TrainsInAHostProgramWithItsOwnRanksAndStore) {
-  expect_success(launch({2}, [](int rank) {
+  expect_success(launch_ranks({2}, [](int rank) {
     c10d::TCPStoreOptions store_options;
     store_options.port = std::stoi(std::getenv("MASTER_PORT"));
     store_options.isServer = rank == 0;

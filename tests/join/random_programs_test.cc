@@ -4,26 +4,15 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 
-#include <cstdlib>
 #include <random>
 #include <thread>
 
+#include "lockstep/tests/support/dice.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
 
 namespace lockstep::testing {
 namespace {
-
-class Dice {
- public:
-  explicit Dice(std::uint64_t seed) : random_(seed) {}
-  int below(unsigned limit) { return static_cast<int>(random_() % limit); }
-  bool one_in(unsigned odds) { return below(odds) == 0; }
-  std::uint64_t seed() { return random_(); }
-
- private:
-  std::mt19937_64 random_;
-};
 
 Epoch random_epoch(Dice& dice, int ranks, bool allow_no_items) {
   Epoch epoch(ranks);
@@ -105,10 +94,9 @@ class RandomPrograms : public ::testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(Ranks, RandomPrograms, ::testing::Values(2, 3, 4, 6));
 
 TEST_P(RandomPrograms, EqualTheReferenceAndRepeatExactly) {
-  const char* runs = std::getenv("LOCKSTEP_TEST_RUNS");
-  const int programs = (runs == nullptr ? 40 : std::stoi(runs)) / 4;
+  const int programs = runs_or(40) / 4;
   const Launch options{GetParam(), std::chrono::seconds(60 + (5 * programs))};
-  expect_success(launch(options, [&](int /*rank*/) {
+  expect_success(launch_ranks(options, [&](int /*rank*/) {
     const auto run_all = [&](const WorldSetup& setup) {
       const World world = init_for_test(setup);
       std::vector<at::Tensor> results;

@@ -10,6 +10,7 @@ namespace {
 
 struct RecordingStreams final : Streams {
   void run(Stream, const char*, const Uses&, Task task) override { task(); }
+  void call_host(Stream, Task work) override { work(); }
   Event record(Stream) override { return nullptr; }
   void wait(Stream stream, const Event& event, Edge) override {
     if (event) waits.emplace_back(stream, event);

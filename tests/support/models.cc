@@ -6,6 +6,7 @@
 #include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/fsdp/paged_storage.h"
 #include "lockstep/fsdp/recompute.h"
+#include "lockstep/operators/fused.h"
 
 namespace lockstep::testing {
 namespace {
@@ -52,6 +53,32 @@ ShardOptions children() {
   return ShardOptions().units([](const std::string& path, const nn::Module& /*module*/) {
     return !path.empty() && path.find('.') == std::string::npos;
   });
+}
+
+bool runs_plainly(const at::Tensor& parameter) {
+  return !internal::is_paged(parameter) && parameter.scalar_type() == at::kDouble;
+}
+
+// `x` is [items, 3, kWidth].
+at::Tensor gated_block(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& weight,
+                       bool uses_gelu) {
+  const at::Tensor angles = random_values({3, 2}, 5).to(x.device());
+  const at::Tensor cos = angles.cos();
+  const at::Tensor sin = angles.sin();
+  const bool plain = runs_plainly(gain);
+  const at::Tensor normed = plain ? x * (x.square().mean(-1, true) + 0.01).rsqrt() * gain
+                                  : lockstep::rms_norm(x, gain, 0.01);
+  const std::vector<at::Tensor> both = normed.matmul(weight).chunk(2, -1);
+  const at::Tensor heads = both[1].unflatten(-1, {2, 4});
+  if (!plain) {
+    const at::Tensor up = rope(heads, cos, sin).flatten(2);
+    return x + (uses_gelu ? geglu(both[0], up) : swiglu(both[0], up));
+  }
+  const std::vector<at::Tensor> halves = heads.chunk(2, -1);
+  const at::Tensor up = torch::cat({halves[0] * cos.unsqueeze(1) - halves[1] * sin.unsqueeze(1),
+                                    halves[1] * cos.unsqueeze(1) + halves[0] * sin.unsqueeze(1)},
+                                   -1);
+  return x + ((uses_gelu ? torch::gelu(both[0]) : torch::silu(both[0])) * up.flatten(2));
 }
 
 }  // namespace
@@ -203,6 +230,47 @@ TestModel make_tied() {
     const at::Tensor x = shared(shared(embed(input({batch.items, 11}).argmax(-1))).tanh());
     return torch::linear(x, embed->weight, bias);
   });
+}
+
+TestModel make_fused(FusedModel kind) {
+  constexpr std::int64_t kClasses = 11;
+  const auto net = std::make_shared<Container>();
+  const at::Tensor bias = net->register_parameter("bias", torch::randn({kClasses}));
+  const at::Tensor table =
+      net->register_parameter("table", torch::randn({kClasses, kWidth}), !kind.is_partly_frozen);
+  std::vector<std::function<at::Tensor(const at::Tensor&)>> blocks;
+  for (const bool is_second : {false, true}) {
+    const auto block = net->child(is_second ? "1" : "0");
+    const at::Tensor gain = block->register_parameter("gain", torch::rand({kWidth}) + 0.5,
+                                                      !(is_second && kind.is_partly_frozen));
+    const at::Tensor weight = block->register_parameter("weight", torch::randn({kWidth, 16}) / 4);
+    blocks.emplace_back(
+        [=](const at::Tensor& x) { return gated_block(x, gain, weight, is_second); });
+  }
+  net->to(at::kDouble);
+  const auto loss = [=](const Batch& batch) {
+    const at::Tensor tokens =
+        random_values({batch.items, 4, kClasses}, batch.seed).argmax(-1).to(table.device());
+    // A sharded embedding sums its rows in the reduce's dtype, and so rounds less than the
+    // reference.
+    const at::Tensor first = tokens.narrow(1, 0, 3);
+    at::Tensor x =
+        table.scalar_type() == at::kDouble ? torch::embedding(table, first) : table.index({first});
+    for (const auto& block : blocks) {
+      x = kind.recomputes && internal::is_paged(table) ? lockstep::recompute(block, x) : block(x);
+    }
+    const at::Tensor target = tokens.narrow(1, 1, 3);
+    const auto options =
+        LinearCrossEntropyOptions().ignore_index(0).soft_cap(4).reduction(at::Reduction::Sum);
+    if (!runs_plainly(table)) {
+      return linear_cross_entropy(
+          x, table, target, LinearCrossEntropyOptions(options).bias(bias).max_logit_bytes(256));
+    }
+    const at::Tensor logits = (torch::linear(x, table, bias) / 4).tanh() * 4;
+    return torch::cross_entropy_loss(logits.flatten(0, 1), target.flatten(), {},
+                                     options.reduction(), options.ignore_index());
+  };
+  return {net, loss, children()};
 }
 
 TestModel make_branching(bool frozen_tower) {

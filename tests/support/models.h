@@ -58,6 +58,14 @@ TestModel make_reusing();
 // A weight that is tied across two units, and a module that is registered in two places.
 TestModel make_tied();
 
+struct FusedModel {
+  bool recomputes = false;
+  bool is_partly_frozen = false;  // The embedding, and so the head, and a norm's weight.
+};
+// Blocks "0" and "1" and a tied head, with all of the fused operators. While it is not sharded and
+// is in double, it uses libtorch's plain ones.
+TestModel make_fused(FusedModel kind = {});
+
 // A trunk, then whichever of these `Batch::path` selects. Each expert is a unit, and so is the
 // tower. The heads share a unit.
 TestModel make_branching(bool frozen_tower = false);

@@ -1,6 +1,5 @@
-// Multi-rank tests. They run on the CPU, unless LOCKSTEP_TEST_DEVICE is `cuda`; then they are
-// skipped if there is no GPU. They use shared memory or NCCL, unless LOCKSTEP_TEST_TRANSPORT is
-// `gloo`.
+// Multi-rank tests, on the device that device.h chooses. They use shared memory or NCCL, unless
+// LOCKSTEP_TEST_TRANSPORT is `gloo`.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,6 +14,7 @@
 
 #include "lockstep/collectives/streams/streams.h"
 #include "lockstep/collectives/world.h"
+#include "lockstep/tests/support/device.h"     // IWYU pragma: export
 #include "lockstep/tests/support/processes.h"  // IWYU pragma: export
 
 namespace lockstep::testing {
@@ -24,19 +24,20 @@ using RankBody = std::function<void(const World&)>;
 // What tests pass to init().
 InitOptions test_options();
 
-// How a rank's streams run. All but kPlain are under the stream-order checker.
 enum class StreamMode : std::uint8_t {
   kPlain,
-  kDelayed,    // Asynchronous, with random delays.
-  kImmediate,  // As CUDA's look to the host, with Gloo staged as it is for a GPU.
+  kChecked,  // On the CPU: under the stream-order checker, with random delays.
 };
 
 struct WorldSetup {
   InitOptions options = test_options();
-  StreamMode mode = StreamMode::kDelayed;
+  StreamMode mode = StreamMode::kChecked;
   std::uint64_t delay_seed = 1;
   std::optional<internal::Edge> dropped_edge{};
 };
+
+// launch(), for a body that calls init() itself. Ranks share a GPU if there are too few.
+std::vector<Outcome> launch_ranks(const Launch& launch, const std::function<void(int rank)>& body);
 
 // In a rank's process: init(), set up for a test. A violation of stream order fails the test.
 World init_for_test(const WorldSetup& setup = {});
@@ -44,7 +45,7 @@ World init_for_test(const WorldSetup& setup = {});
 // Runs `body` on each rank of a new world.
 std::vector<Outcome> launch_world(const Launch& launch, const RankBody& body,
                                   const WorldSetup& setup = {});
-// Expects every rank to succeed, in both of the checked modes. The second uses Gloo.
+// Expects every rank to succeed.
 void on_ranks(int ranks, const RankBody& body);
 // Expects every rank to fail with all of these in its message.
 void expect_all_fail(int ranks, const std::vector<std::string>& fragments, const RankBody& body);

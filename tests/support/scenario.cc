@@ -79,6 +79,7 @@ void reference_backward(const Scenario& scenario, const TestModel& model, const 
   for (std::size_t i = 0; i < masters.size(); ++i) copies[i].detach().copy_(masters[i].detach());
   (rounded.loss(batch) * loss_scale(scenario)).backward();
   for (std::size_t i = 0; i < masters.size(); ++i) {
+    if (!masters[i].requires_grad()) continue;
     masters[i].backward(copies[i].grad().to(at::kDouble) / loss_scale(scenario));
   }
 }

@@ -1,7 +1,5 @@
 #include "lockstep/tests/support/stream_checker.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
-
 #include <algorithm>
 #include <array>
 #include <map>
@@ -58,9 +56,7 @@ struct Buffer {
 class CheckedStreams final : public Streams {
  public:
   CheckedStreams(std::unique_ptr<Streams> inner, CheckerOptions options)
-      : inner_(std::move(inner)),
-        options_(std::move(options)),
-        random_(options_.delay_seed.value_or(0)) {}
+      : inner_(std::move(inner)), options_(std::move(options)), random_(options_.delay_seed) {}
   CheckedStreams(const CheckedStreams&) = delete;
   CheckedStreams& operator=(const CheckedStreams&) = delete;
   ~CheckedStreams() override = default;
@@ -76,6 +72,8 @@ class CheckedStreams final : public Streams {
     });
   }
 
+  void call_host(Stream stream, Task work) override { inner_->call_host(stream, std::move(work)); }
+
   Event record(Stream stream) override {
     check_frees();
     return std::make_shared<CheckedEvent>(inner_->record(stream), clocks_[index(stream)]);
@@ -83,7 +81,7 @@ class CheckedStreams final : public Streams {
 
   void wait(Stream stream, const Event& event, Edge edge) override {
     check_frees();
-    if (!event || edge == options_.dropped_edge) return;
+    if (!event) return;
     const auto& checked = static_cast<const CheckedEvent&>(*event);
     advance(clocks_[index(stream)], checked.clock);
     inner_->wait(stream, checked.inner, edge);
@@ -108,7 +106,7 @@ class CheckedStreams final : public Streams {
 
  private:
   std::chrono::microseconds next_delay() {
-    if (!options_.delay_seed || random_() % 8 != 0) return {};
+    if (random_() % 8 != 0) return {};
     return std::chrono::microseconds(random_() % 1000);
   }
 
@@ -155,20 +153,25 @@ class CheckedStreams final : public Streams {
   std::map<const c10::StorageImpl*, Buffer> buffers_;
 };
 
-class ImmediateStreams final : public Streams {
+class ForgetfulStreams final : public Streams {
  public:
-  explicit ImmediateStreams(std::unique_ptr<Streams> kept) : kept_(std::move(kept)) {}
+  ForgetfulStreams(std::unique_ptr<Streams> inner, Edge dropped)
+      : inner_(std::move(inner)), dropped_(dropped) {}
 
-  void run(Stream /*stream*/, const char* /*label*/, const Uses& /*uses*/, Task task) override {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    task();
+  void wait(Stream stream, const Event& event, Edge edge) override {
+    if (edge != dropped_) inner_->wait(stream, event, edge);
   }
-  Event record(Stream /*stream*/) override { return nullptr; }
-  void wait(Stream /*stream*/, const Event& /*event*/, Edge /*edge*/) override {}
-  void drain() override {}
+
+  void run(Stream stream, const char* label, const Uses& uses, Task task) override {
+    inner_->run(stream, label, uses, std::move(task));
+  }
+  void call_host(Stream stream, Task work) override { inner_->call_host(stream, std::move(work)); }
+  Event record(Stream stream) override { return inner_->record(stream); }
+  void drain() override { inner_->drain(); }
 
  private:
-  std::unique_ptr<Streams> kept_;
+  std::unique_ptr<Streams> inner_;
+  Edge dropped_;
 };
 
 }  // namespace
@@ -178,8 +181,8 @@ std::unique_ptr<Streams> make_checked_streams(std::unique_ptr<Streams> inner,
   return std::make_unique<CheckedStreams>(std::move(inner), std::move(options));
 }
 
-std::unique_ptr<Streams> make_immediate_streams(std::unique_ptr<Streams> kept) {
-  return std::make_unique<ImmediateStreams>(std::move(kept));
+std::unique_ptr<Streams> make_forgetful_streams(std::unique_ptr<Streams> inner, Edge dropped) {
+  return std::make_unique<ForgetfulStreams>(std::move(inner), dropped);
 }
 
 }  // namespace lockstep::testing

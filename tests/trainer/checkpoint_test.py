@@ -10,8 +10,18 @@ import time
 from pathlib import Path
 
 import pytest
-from trainer_job import SMALL_MODEL, TRAIN, column, read_metrics, run_ranks, train, write_text
+from trainer_job import (
+    COMMON_FLAGS,
+    SMALL_MODEL,
+    TRAIN,
+    column,
+    read_metrics,
+    run_ranks,
+    train,
+    write_text,
+)
 
+MEASURED = {"step_s", "exposed_s", "mfu", "peak_memory_bytes"}
 UNEVEN = (
     "--data=a,b,c --deal=files --seq_len=8 --batch_size=2 --accumulate=2 --epochs=2 --val_data=b "
     "--lr=0.003 --schedule=cosine --warmup_steps=2 --dropout=0.1"
@@ -33,8 +43,7 @@ def weights(checkpoint):
 
 def untimed(metrics):
     return [
-        {name: value for name, value in line.items() if name not in {"step_s", "exposed_s", "mfu"}}
-        for line in metrics
+        {name: value for name, value in line.items() if name not in MEASURED} for line in metrics
     ]
 
 
@@ -118,7 +127,15 @@ def test_sigterm_saves_and_ends_cleanly(folder, receiver):
     flags = ["--model=config.json", "--data=a,b", "--deal=files", "--batch_size=1", "--output=run"]
     launcher = [Path(os.environ["LOCKSTEP"]).absolute(), "run", "--nproc=2", "--"]
     wrapper = ["sh", "-c", 'echo $$ >pid$RANK; exec "$@"', "sh"]
-    command = [*launcher, *wrapper, TRAIN, *flags, "--steps=100000", "--metrics=first"]
+    command = [
+        *launcher,
+        *wrapper,
+        TRAIN,
+        *COMMON_FLAGS,
+        *flags,
+        "--steps=100000",
+        "--metrics=first",
+    ]
     with subprocess.Popen(command, cwd=folder) as job:
         try:
             deadline = time.monotonic() + 60

@@ -16,8 +16,9 @@
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 3, "usage: dump_logits FOLDER OUTPUT");
   const transformer::ModelConfig config = transformer::find_model_config(argv[1]);
-  auto model = transformer::LanguageModel::build(config, {.strategy = lockstep::Strategy::kZero3},
-                                                 at::kFloat, lockstep::init());
+  auto model = transformer::LanguageModel::build(
+      config, {.strategy = lockstep::Strategy::kZero3, .fused = true}, at::kFloat,
+      lockstep::init());
   model.load_pretrained(config);
   const at::Tensor tokens = torch::randint(config.vocab_size(), {3, config.positions()}, at::kLong);
   const std::vector<char> bytes =

@@ -41,7 +41,9 @@ def test_rank_0_reports_after_it_has_joined(tmp_path: Path) -> None:
     assert column(metrics, "active_ranks") == [2, 2, 1, 1, 1] * 2
     assert column(metrics, "tokens") == [16, 16, 8, 8, 3] * 2
     for line in metrics:
-        assert " ".join(line) == "step loss tokens active_ranks lr grad_norm step_s exposed_s"
+        assert " ".join(line) == (
+            "step loss tokens active_ranks lr grad_norm step_s exposed_s peak_memory_bytes"
+        )
         assert all(math.isfinite(value) and value > 0 for value in line.values())
     assert "rank 0 ran out of data before step 3" in output
     assert "rank 0 ran out of data before step 8" in output

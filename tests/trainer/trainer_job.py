@@ -13,6 +13,9 @@ from pathlib import Path
 
 TRAIN = Path(os.environ["TRAIN"]).absolute()
 
+# On a GPU the precision would otherwise be bf16.
+COMMON_FLAGS = ["--sample_tokens=0", "--precision=fp32"]
+
 # Far below the trainer's --timeout, so a rank that is left waiting fails the test.
 _DEADLINE_S = 120
 
@@ -72,7 +75,7 @@ def run_ranks(
         started = []
         for rank, flags in enumerate(flags_by_rank):
             out, err = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(2))
-            command = [str(TRAIN), f"--model={folder}/config.json", "--sample_tokens=0", *flags]
+            command = [str(TRAIN), f"--model={folder}/config.json", *COMMON_FLAGS, *flags]
             rank_env = {**shared_env, "RANK": str(rank)}
             process = subprocess.Popen(command, cwd=folder, env=rank_env, stdout=out, stderr=err)
             stack.enter_context(process)
@@ -91,11 +94,13 @@ def read_metrics(path: Path) -> Metrics:
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def train(folder: Path, ranks: int, *flags: str) -> tuple[Metrics, str]:
+def train(
+    folder: Path, ranks: int, *flags: str, env: Mapping[str, str] | None = None
+) -> tuple[Metrics, str]:
     """Returns the metrics and rank 0's output, of a run that must succeed."""
     metrics = folder / "metrics.jsonl"
     metrics.unlink(missing_ok=True)
-    results = run_ranks(folder, [[f"--metrics={metrics}", *flags]] * ranks)
+    results = run_ranks(folder, [[f"--metrics={metrics}", *flags]] * ranks, env)
     assert [(rank.status, rank.stderr) for rank in results] == [(0, "")] * ranks
     assert all(rank.stdout == "" for rank in results[1:])
     return read_metrics(metrics), results[0].stdout

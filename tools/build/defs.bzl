@@ -50,3 +50,23 @@ def lockstep_cc_test(name, deps = [], copts = [], size = "medium", **kwargs):
         size = size,
         **kwargs
     )
+
+def lockstep_device_test(name, deps = [], size = "medium", **kwargs):
+    """A GoogleTest in NAME.cc, for any device. It also runs as NAME_on_stand_in, and in the GPU check."""
+    lockstep_library(
+        name = name + "_cases",
+        testonly = True,
+        srcs = [name + ".cc"],
+        copts = UNOPTIMISED,
+        deps = deps + ["//tests/support:device", "@googletest//:gtest_main"],
+        alwayslink = True,
+    )
+    native.cc_test(name = name, deps = [name + "_cases"], size = size, tags = ["any_device"], **kwargs)
+    native.cc_test(
+        name = name + "_on_stand_in",
+        deps = ["//tests/stand_in", name + "_cases"],
+        env = {"LOCKSTEP_TEST_DEVICE": "cuda"},
+        size = size,
+        tags = ["stand_in"],
+        **kwargs
+    )

@@ -27,11 +27,12 @@ def lockstep_py_binary(name, srcs = [], data = [], programs = {}, **kwargs):
         **kwargs
     )
 
-def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium", offline = True, **kwargs):
+def lockstep_py_test(name, main = None, srcs = [], data = [], programs = {}, size = "medium", offline = True, **kwargs):
     """The pytest tests in NAME.py. Select among them with `--test_arg=-kWORD`.
 
     Args:
       name: The target's name.
+      main: The file with the tests, if it is not NAME.py.
       srcs: The modules that it imports.
       data: Other files that it reads.
       programs: Environment variables, each to hold the relative path of the given binary.
@@ -39,6 +40,7 @@ def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium",
       offline: Whether transformers is kept from downloading.
       **kwargs: For sh_test.
     """
+    main = main or name + ".py"
     native.sh_test(
         name = name,
         srcs = [_PYTHON],
@@ -46,9 +48,9 @@ def lockstep_py_test(name, srcs = [], data = [], programs = {}, size = "medium",
             "-B -m pytest -p no:cacheprovider",
             # pytest expands the variable.
             "--junitxml=$$XML_OUTPUT_FILE",
-            "$(rootpath {}.py)".format(name),
+            "$(rootpath {})".format(main),
         ],
-        data = [name + ".py"] + srcs + data + programs.values(),
+        data = [main] + srcs + data + programs.values(),
         env = _paths(programs) | {"HF_HUB_OFFLINE": str(int(offline))},
         size = size,
         **kwargs

@@ -36,7 +36,7 @@ class Bench {
  public:
   Bench(const std::string& folder, std::int64_t bytes)
       : file_(SwapFile::create(folder, {})),
-        buffer_(allocate_pinned(std::min(bytes, kMostBufferBytes), at::kByte, /*pin=*/false)),
+        buffer_(allocate_pinned(std::min(bytes, kMostBufferBytes), at::kByte, std::nullopt)),
         bytes_(bytes) {
     file_->reserve(bytes, "this benchmark");
     // Some disks compress zeros.

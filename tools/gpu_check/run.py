@@ -1,4 +1,4 @@
-"""Checks Lockstep on this host's GPUs, within 8 minutes. It needs only PyTorch's wheel.
+"""Checks Lockstep on this host's GPUs, within 10 minutes. It needs only PyTorch's wheel.
 
 It exits with 0 only if every part has run something, and nothing failed or ran out of time.
 """
@@ -8,6 +8,7 @@ import collections
 import importlib.metadata
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -18,11 +19,14 @@ from cases import Result, run_command, run_programs
 
 BUNDLE = Path(__file__).resolve().parent
 # Each part's share of the time. What one leaves over goes to those after it.
-SHARES = {"kernels": 2, "gloo": 6, "nccl": 8, "benchmark": 6}
+SHARES = {"kernels": 1, "gloo": 4, "nccl": 5, "gpt2": 6, "llama": 8}
 # These go first, in case time runs out.
 FOREMOST = ["gpu_test", "parity_test", "uneven_test"]
-GPU_WORK = ["--batch_size=8", "--seq_len=1024", "--steps=20", "--rounds=2"]
-CPU_WORK = ["--layers=2", "--width=128", "--vocab=512", "--ranks=2", "--rounds=1"]
+GPU_WORK = {
+    "gpt2": ["--batch_size=32", "--seq_len=1024", "--steps=20"],
+    "llama": ["--llama=1b", "--batch_size=4", "--seq_len=2048", "--steps=10"],
+}
+CPU_WORK = {"gpt2": ["--layers=2", "--width=128", "--vocab=512"], "llama": ["--llama=tiny"]}
 SHOWN_FAILURES = 3
 
 
@@ -31,9 +35,10 @@ def parse_flags() -> argparse.Namespace:
     parser.add_argument("--cpu", action="store_true", help="run on the CPU, to check the bundle")
     parser.add_argument("--parts", nargs="+", choices=list(SHARES), help="default: all")
     parser.add_argument("--tests", default="*", help="a pattern for programs, as in '*parity*'")
-    parser.add_argument("--seconds", type=float, default=465, help="for all parts together")
+    parser.add_argument("--seconds", type=float, default=570, help="for all parts together")
     parser.add_argument("--workers", type=int, help="cases at once; default: half of the cores")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], help="of the benchmark")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], help="of the benchmarks")
+    parser.add_argument("--rounds", type=int, default=1, help="of the benchmarks")
     parser.add_argument("--logs", type=Path, default=Path("gpu_check_logs"), help="a folder")
     return parser.parse_args()
 
@@ -67,24 +72,30 @@ def programs_in(folder: str, pattern: str) -> list[Path]:
 
 
 def run_benchmark(
-    flags: argparse.Namespace, gpus: int, env: Mapping[str, str], deadline: float
-) -> Result:
+    part: str, flags: argparse.Namespace, gpus: int, env: Mapping[str, str], deadline: float
+) -> list[Result]:
     trainer = str(BUNDLE / "trainer/transformer.train")
-    work = CPU_WORK if flags.cpu else ["--device=cuda", f"--ranks={gpus}", *GPU_WORK]
+    work = CPU_WORK[part] if flags.cpu else ["--device=cuda", f"--ranks={gpus}", *GPU_WORK[part]]
     precision = flags.precision or ("fp32" if flags.cpu else "bf16")
-    command = [sys.executable, "-B", str(BUNDLE / "benchmarks/compare.py"), "--peers=fsdp2", *work]
-    command.append(f"--precision={precision}")
+    command = [sys.executable, "-B", str(BUNDLE / "benchmarks/compare.py"), *work, "--fused"]
+    command += [f"--precision={precision}", f"--rounds={flags.rounds}", "--peers", "fsdp2"]
+    skipped = []
+    if shutil.which("gcc"):
+        command.append("compiled")
+    else:
+        print("compiled FSDP2 is left out, as torch.compile needs gcc")
+        skipped.append(Result("compiled FSDP2", "skipped", ""))
     result = run_command("compare.py", command, {**env, "TRAIN": trainer}, deadline)
     if result.verdict == "passed":
         print(result.output)
-    return result
+    return [result, *skipped]
 
 
 def run_part(
     part: str, flags: argparse.Namespace, gpus: int, env: Mapping[str, str], deadline: float
 ) -> list[Result]:
-    if part == "benchmark":
-        return [run_benchmark(flags, gpus, env, deadline)]
+    if part in GPU_WORK:
+        return run_benchmark(part, flags, gpus, env, deadline)
     env = {
         **env,
         "OMP_NUM_THREADS": "1",

@@ -104,9 +104,4 @@ at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens) {
 Gpt2Impl::Gpt2Impl(const Gpt2Config& config)
     : transformer(register_module("transformer", Gpt2Backbone(config))) {}
 
-at::Tensor Gpt2Impl::forward(const at::Tensor& tokens) {
-  // The head is tied to the token embedding.
-  return torch::linear(transformer(tokens), transformer->wte->weight);
-}
-
 }  // namespace transformer

@@ -65,7 +65,10 @@ TORCH_MODULE(Gpt2Backbone);
 struct Gpt2Impl : torch::nn::Module {
   explicit Gpt2Impl(const Gpt2Config& config);
   /// Maps [batch, length] token ids to [batch, length, vocab_size] logits.
-  at::Tensor forward(const at::Tensor& tokens);
+  at::Tensor forward(const at::Tensor& tokens) { return torch::linear(backbone(tokens), head()); }
+  at::Tensor backbone(const at::Tensor& tokens) { return transformer(tokens); }
+  /// The head's weight, which is tied to the token embedding.
+  const at::Tensor& head() const { return transformer->wte->weight; }
 
   Gpt2Backbone transformer;
 };

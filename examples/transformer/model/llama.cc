@@ -4,6 +4,8 @@
 #include <numbers>
 #include <optional>
 
+#include "lockstep/operators/fused.h"
+
 namespace transformer {
 namespace {
 
@@ -40,25 +42,32 @@ at::Tensor rope_frequencies(const LlamaConfig& config, c10::Device device) {
   return torch::lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1));
 }
 
-// Element i of a head is paired with element i + head_dim / 2.
-at::Tensor rotate(const at::Tensor& heads, const at::Tensor& rotation) {
+// `heads` is [batch, length, heads, head_dim]. Element i is paired with element i + head_dim / 2.
+at::Tensor rotate(const at::Tensor& heads, const at::Tensor& rotation, bool fused) {
+  if (fused) return lockstep::rope(heads, rotation[0], rotation[1]);
   const auto halves = heads.chunk(2, -1);
-  return (heads * rotation[0]) + (torch::cat({-halves[1], halves[0]}, -1) * rotation[1]);
+  const at::Tensor cos = rotation[0].unsqueeze(1);
+  const at::Tensor sin = rotation[1].unsqueeze(1);
+  return torch::cat({(halves[0] * cos) - (halves[1] * sin), (halves[1] * cos) + (halves[0] * sin)},
+                    -1);
 }
 
 }  // namespace
 
-RmsNormImpl::RmsNormImpl(const LlamaConfig& config)
-    : eps(config.rms_norm_eps),
+RmsNormImpl::RmsNormImpl(const LlamaConfig& config, bool fused)
+    : fused(fused),
+      eps(config.rms_norm_eps),
       weight(register_parameter("weight", torch::ones({config.hidden_size}))) {}
 
 at::Tensor RmsNormImpl::forward(const at::Tensor& x) {
+  if (fused) return lockstep::rms_norm(x, weight, eps);
   const at::Tensor wide = x.to(c10::promoteTypes(x.scalar_type(), at::kFloat));
   return weight * (wide * (wide.square().mean(-1, /*keepdim=*/true) + eps).rsqrt()).to(x.dtype());
 }
 
-LlamaAttentionImpl::LlamaAttentionImpl(const LlamaConfig& config)
+LlamaAttentionImpl::LlamaAttentionImpl(const LlamaConfig& config, bool fused)
     : config(config),
+      fused(fused),
       q_proj(register_module("q_proj", to_heads(config.num_attention_heads, config))),
       k_proj(register_module("k_proj", to_heads(config.num_key_value_heads, config))),
       v_proj(register_module("v_proj", to_heads(config.num_key_value_heads, config))),
@@ -68,19 +77,27 @@ LlamaAttentionImpl::LlamaAttentionImpl(const LlamaConfig& config)
 
 at::Tensor LlamaAttentionImpl::forward(const at::Tensor& x, const at::Tensor& rotation) {
   const auto by_head = [&](const at::Tensor& part) {
-    return part.view({x.size(0), x.size(1), -1, config.head_dim}).transpose(1, 2);
+    return part.view({x.size(0), x.size(1), -1, config.head_dim});
   };
-  const at::Tensor queries = rotate(by_head(q_proj(x)), rotation);
-  const at::Tensor keys = rotate(by_head(k_proj(x)), rotation);
+  const at::Tensor queries = rotate(by_head(q_proj(x)), rotation, fused);
+  at::Tensor keys = rotate(by_head(k_proj(x)), rotation, fused);
+  at::Tensor values = by_head(v_proj(x));
+  const std::int64_t group = config.num_attention_heads / config.num_key_value_heads;
+  // CUDA's fused attention takes groups of queries only in half precision.
+  if (group > 1 && x.is_cuda() && !at::isReducedFloatingType(queries.scalar_type())) {
+    keys = keys.repeat_interleave(group, /*dim=*/2);
+    values = values.repeat_interleave(group, /*dim=*/2);
+  }
   const at::Tensor heads = torch::scaled_dot_product_attention(
-      queries, keys, by_head(v_proj(x)), /*attn_mask=*/std::nullopt,
-      is_training() ? config.attention_dropout : 0, /*is_causal=*/true, /*scale=*/std::nullopt,
-      /*enable_gqa=*/config.num_key_value_heads < config.num_attention_heads);
+      queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2),
+      /*attn_mask=*/std::nullopt, is_training() ? config.attention_dropout : 0, /*is_causal=*/true,
+      /*scale=*/std::nullopt, /*enable_gqa=*/keys.size(2) < queries.size(2));
   return o_proj(heads.transpose(1, 2).flatten(2));
 }
 
-LlamaMlpImpl::LlamaMlpImpl(const LlamaConfig& config)
-    : gate_proj(register_module(
+LlamaMlpImpl::LlamaMlpImpl(const LlamaConfig& config, bool fused)
+    : fused(fused),
+      gate_proj(register_module(
           "gate_proj",
           projection(config.hidden_size, config.intermediate_size, config, config.mlp_bias))),
       up_proj(register_module("up_proj", projection(config.hidden_size, config.intermediate_size,
@@ -90,31 +107,34 @@ LlamaMlpImpl::LlamaMlpImpl(const LlamaConfig& config)
           projection(config.intermediate_size, config.hidden_size, config, config.mlp_bias))) {}
 
 at::Tensor LlamaMlpImpl::forward(const at::Tensor& x) {
-  const at::Tensor gate = torch::silu(gate_proj(x));
-  return down_proj(gate * up_proj(x));
+  const at::Tensor gate = gate_proj(x);
+  const at::Tensor up = up_proj(x);
+  return down_proj(fused ? lockstep::swiglu(gate, up) : torch::silu(gate) * up);
 }
 
-LlamaBlockImpl::LlamaBlockImpl(const LlamaConfig& config)
-    : self_attn(register_module("self_attn", LlamaAttention(config))),
-      mlp(register_module("mlp", LlamaMlp(config))),
-      input_layernorm(register_module("input_layernorm", RmsNorm(config))),
-      post_attention_layernorm(register_module("post_attention_layernorm", RmsNorm(config))) {}
+LlamaBlockImpl::LlamaBlockImpl(const LlamaConfig& config, bool fused)
+    : self_attn(register_module("self_attn", LlamaAttention(config, fused))),
+      mlp(register_module("mlp", LlamaMlp(config, fused))),
+      input_layernorm(register_module("input_layernorm", RmsNorm(config, fused))),
+      post_attention_layernorm(
+          register_module("post_attention_layernorm", RmsNorm(config, fused))) {}
 
 at::Tensor LlamaBlockImpl::forward(const at::Tensor& x, const at::Tensor& rotation) {
   const at::Tensor attended = x + self_attn(input_layernorm(x), rotation);
   return attended + mlp(post_attention_layernorm(attended));
 }
 
-LlamaBackboneImpl::LlamaBackboneImpl(const LlamaConfig& config)
+LlamaBackboneImpl::LlamaBackboneImpl(const LlamaConfig& config, bool fused)
     : config(config),
+      fused(fused),
       embed_tokens(register_module("embed_tokens", embedding(config))),
       layers(register_module("layers", torch::nn::ModuleList())),
-      norm(register_module("norm", RmsNorm(config))),
+      norm(register_module("norm", RmsNorm(config, fused))),
       call_block([](LlamaBlock block, const at::Tensor& x, const at::Tensor& rotation) {
         return block(x, rotation);
       }) {
   for (std::int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
-    layers->push_back(LlamaBlock(config));
+    layers->push_back(LlamaBlock(config, fused));
   }
 }
 
@@ -122,25 +142,20 @@ at::Tensor LlamaBackboneImpl::forward(const at::Tensor& tokens) {
   at::Tensor x = embed_tokens(tokens);
   const at::Tensor frequencies = rope_frequencies(config, tokens.device());
   const at::Tensor angles =
-      torch::outer(torch::arange(tokens.size(1), frequencies.options()), frequencies)
-          .repeat({1, 2});
-  const at::Tensor rotation = torch::stack({angles.cos(), angles.sin()}).to(x.dtype());
+      torch::outer(torch::arange(tokens.size(1), frequencies.options()), frequencies);
+  at::Tensor rotation = torch::stack({angles.cos(), angles.sin()});
+  if (!fused) rotation = rotation.to(x.dtype());
   for (std::size_t layer = 0; layer < layers->size(); ++layer) {
     x = call_block(layers->ptr<LlamaBlockImpl>(layer), x, rotation);
   }
   return norm(x);
 }
 
-LlamaImpl::LlamaImpl(const LlamaConfig& config)
-    : model(register_module("model", LlamaBackbone(config))) {
+LlamaImpl::LlamaImpl(const LlamaConfig& config, bool fused)
+    : model(register_module("model", LlamaBackbone(config, fused))) {
   if (config.tie_word_embeddings) return;
   lm_head = register_module(
       "lm_head", projection(config.hidden_size, config.vocab_size, config, /*has_bias=*/false));
-}
-
-at::Tensor LlamaImpl::forward(const at::Tensor& tokens) {
-  const at::Tensor hidden = model(tokens);
-  return lm_head ? lm_head(hidden) : torch::linear(hidden, model->embed_tokens->weight);
 }
 
 }  // namespace transformer

@@ -1,5 +1,5 @@
 // Llama as an ordinary libtorch module, with the tensor names and shapes of transformers'
-// LlamaForCausalLM. It knows nothing about sharding.
+// LlamaForCausalLM. It knows nothing about sharding. With `fused` it uses Lockstep's operators.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -16,20 +16,22 @@
 namespace transformer {
 
 struct RmsNormImpl : torch::nn::Module {
-  explicit RmsNormImpl(const LlamaConfig& config);
+  RmsNormImpl(const LlamaConfig& config, bool fused);
   at::Tensor forward(const at::Tensor& x);
 
+  bool fused;
   double eps;
   at::Tensor weight;
 };
 TORCH_MODULE(RmsNorm);
 
-/// `rotation` is [2, length, head_dim]: the cosines and sines of RoPE's angles.
+/// `rotation` is [2, length, head_dim / 2]: the cosines and sines of RoPE's angles.
 struct LlamaAttentionImpl : torch::nn::Module {
-  explicit LlamaAttentionImpl(const LlamaConfig& config);
+  LlamaAttentionImpl(const LlamaConfig& config, bool fused);
   at::Tensor forward(const at::Tensor& x, const at::Tensor& rotation);
 
   LlamaConfig config;
+  bool fused;
   Projection q_proj;
   Projection k_proj;
   Projection v_proj;
@@ -38,9 +40,10 @@ struct LlamaAttentionImpl : torch::nn::Module {
 TORCH_MODULE(LlamaAttention);
 
 struct LlamaMlpImpl : torch::nn::Module {
-  explicit LlamaMlpImpl(const LlamaConfig& config);
+  LlamaMlpImpl(const LlamaConfig& config, bool fused);
   at::Tensor forward(const at::Tensor& x);
 
+  bool fused;
   Projection gate_proj;
   Projection up_proj;
   Projection down_proj;
@@ -48,7 +51,7 @@ struct LlamaMlpImpl : torch::nn::Module {
 TORCH_MODULE(LlamaMlp);
 
 struct LlamaBlockImpl : torch::nn::Module {
-  explicit LlamaBlockImpl(const LlamaConfig& config);
+  LlamaBlockImpl(const LlamaConfig& config, bool fused);
   at::Tensor forward(const at::Tensor& x, const at::Tensor& rotation);
 
   LlamaAttention self_attn;
@@ -60,10 +63,11 @@ TORCH_MODULE(LlamaBlock);
 
 /// Everything but the output head.
 struct LlamaBackboneImpl : torch::nn::Module {
-  explicit LlamaBackboneImpl(const LlamaConfig& config);
+  LlamaBackboneImpl(const LlamaConfig& config, bool fused);
   at::Tensor forward(const at::Tensor& tokens);
 
   LlamaConfig config;
+  bool fused;
   torch::nn::Embedding embed_tokens;
   torch::nn::ModuleList layers;
   RmsNorm norm;
@@ -73,9 +77,11 @@ struct LlamaBackboneImpl : torch::nn::Module {
 TORCH_MODULE(LlamaBackbone);
 
 struct LlamaImpl : torch::nn::Module {
-  explicit LlamaImpl(const LlamaConfig& config);
-  /// Maps [batch, length] token ids to [batch, length, vocab_size] logits.
-  at::Tensor forward(const at::Tensor& tokens);
+  LlamaImpl(const LlamaConfig& config, bool fused);
+  /// From [batch, length] token ids to what the head multiplies.
+  at::Tensor backbone(const at::Tensor& tokens) { return model(tokens); }
+  /// The head's weight, [vocab_size, hidden_size].
+  const at::Tensor& head() const { return lm_head ? lm_head->weight : model->embed_tokens->weight; }
 
   LlamaBackbone model;
   /// Empty if the head is tied to the embedding.

@@ -90,6 +90,7 @@ void EventFile::write_step(const StepReport& report) {
                          scalar("active_ranks", report.active_ranks), scalar("lr", report.lr),
                          scalar("grad_norm", report.grad_norm), scalar("step_s", report.seconds),
                          scalar("exposed_s", report.exposed_seconds),
+                         scalar("peak_memory_bytes", static_cast<double>(report.peak_memory_bytes)),
                          report.utilisation ? scalar("mfu", *report.utilisation) : "")));
 }
 

@@ -15,10 +15,15 @@ MetricsFile::MetricsFile(std::string path) : path_(std::move(path)), stream_(pat
 
 void MetricsFile::write_step(const StepReport& report) {
   nlohmann::ordered_json line = {
-      {"step", report.step},      {"loss", report.loss},
-      {"tokens", report.tokens},  {"active_ranks", report.active_ranks},
-      {"lr", report.lr},          {"grad_norm", report.grad_norm},
-      {"step_s", report.seconds}, {"exposed_s", report.exposed_seconds},
+      {"step", report.step},
+      {"loss", report.loss},
+      {"tokens", report.tokens},
+      {"active_ranks", report.active_ranks},
+      {"lr", report.lr},
+      {"grad_norm", report.grad_norm},
+      {"step_s", report.seconds},
+      {"exposed_s", report.exposed_seconds},
+      {"peak_memory_bytes", report.peak_memory_bytes},
   };
   if (report.utilisation) line["mfu"] = *report.utilisation;
   write_line(line.dump());

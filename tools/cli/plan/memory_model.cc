@@ -13,6 +13,9 @@ constexpr double kCpuRuntime = 160 * kMib;
 constexpr double kGpuRuntime = 2048 * kMib;
 // The trainer's default --offload_budget_mib.
 constexpr double kSwapBudget = 256 * kMib;
+// The most that linear_cross_entropy holds by default.
+constexpr double kCpuLogits = 128 * kMib;
+constexpr double kGpuLogits = 1024 * kMib;
 
 double real(std::int64_t value) { return static_cast<double>(value); }
 
@@ -41,8 +44,7 @@ void measure(const transformer::LlamaConfig& config, double rank, ModelSize& siz
                (config.attention_bias ? queries + (2 * keys) + d : 0) +
                (config.mlp_bias ? (2 * inner) + d : 0);
   size.trainable_block = rank * ((7 * d) + (2 * (queries + keys)) + (3 * inner));
-  size.saved = (4 * d) + (2 * (queries + keys)) + (4 * inner);
-  size.saved_fp32 = 2 * d;
+  size.saved = (4 * d) + (2 * (queries + keys)) + (3 * inner);
   size.widest = inner;
   size.dropping_heads = config.attention_dropout > 0 ? real(config.num_attention_heads) : 0;
 }
@@ -68,13 +70,17 @@ Memory estimate(const ModelSize& model, const Recipe& recipe) {
                 .parameters = kFloat * model.parameters() / shards,
                 .gradients = kFloat * model.trainable() / shards,
                 .optimizer = 2 * kFloat * model.trainable() / shards};
+  // The rounded shards.
+  const double rounded = recipe.offload == Offload::kNone ? model.trainable() : model.parameters();
+  if (recipe.in_bf16) memory.parameters += compute * rounded / shards;
   if (recipe.offload != Offload::kNone) {
     memory.offloaded = memory.parameters + memory.gradients + memory.optimizer;
     memory.parameters = memory.gradients = memory.optimizer = 0;
     if (recipe.offload == Offload::kNvme && !recipe.on_gpu) memory.staging = 0.75 * kSwapBudget;
   }
 
-  const bool reads_shards = shards == 1 && !recipe.in_bf16 && recipe.offload == Offload::kNone;
+  const bool reads_shards = shards == 1 && recipe.offload == Offload::kNone &&
+                            (!recipe.in_bf16 || model.trainable() == model.parameters());
   const bool evicts = recipe.strategy == Sharding::kZero3;
   if (!reads_shards) {
     memory.gathered = compute * (evicts ? model.root + (std::min(model.layers, 2.0) * model.block)
@@ -89,12 +95,12 @@ Memory estimate(const ModelSize& model, const Recipe& recipe) {
   const double tokens = real(recipe.batch_size * recipe.seq_len);
   const double attention =
       recipe.on_gpu ? 0 : 3 * kFloat * model.dropping_heads * real(recipe.seq_len);
-  const double per_block = (compute * model.saved) + (kFloat * model.saved_fp32) + attention;
+  const double per_block = (compute * model.saved) + attention;
   const double kept = recipe.recompute ? (model.layers * compute * model.width) + per_block
                                        : model.layers * per_block;
   memory.activations = tokens * (kept + (compute * 2 * model.widest));
-  // Log-probabilities, and the gradients of those and of the logits.
-  memory.logits = tokens * model.vocabulary * 3 * kFloat;
+  memory.logits =
+      std::min(tokens * model.vocabulary * compute, recipe.on_gpu ? kGpuLogits : kCpuLogits);
   return memory;
 }
 

@@ -22,9 +22,8 @@ struct ModelSize {
   double block = 0;
   double trainable_root = 0;
   double trainable_block = 0;
-  // Per token and block: what backward needs, in the compute dtype and in fp32.
+  // Per token and block: what backward needs, in the compute dtype.
   double saved = 0;
-  double saved_fp32 = 0;
   double widest = 0;
   // With dropout, the CPU keeps the attention weights of this many heads.
   double dropping_heads = 0;

@@ -1,0 +1,115 @@
+#include "lockstep/examples/transformer/pending_report.h"
+
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <algorithm>
+#include <cstddef>
+#include <fstream>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace transformer {
+namespace {
+
+// Each rank sends one row of these.
+enum Column : std::uint8_t {
+  kLossSum,
+  kTokens,
+  kGradNorm,
+  kLr,
+  kPeakMemory,
+  kExposed,
+  kStop,
+  kColumnCount
+};
+
+std::int64_t peak_memory_bytes(c10::Device device) {
+  if (!device.is_cpu()) {
+    constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    return at::accelerator::getDeviceStats(device.index()).allocated_bytes[kAllPools].peak;
+  }
+  // getrusage() would also count the launcher's memory before exec.
+  std::ifstream status("/proc/self/status");
+  std::string word;
+  while (status >> word && word != "VmHWM:") {
+  }
+  std::int64_t kib = 0;
+  status >> kib;
+  return kib * 1024;
+}
+
+// Pinned on a GPU's host, so that neither copy waits.
+at::Tensor gather_table(const lockstep::World& world, const RankReport& mine) {
+  const c10::Device device = world.device();
+  const at::TensorOptions on_host = at::dtype(at::kDouble).pinned_memory(device.is_cuda());
+  at::Tensor row = at::zeros({kColumnCount}, on_host);
+  auto cells = row.accessor<double, 1>();
+  cells[kPeakMemory] = static_cast<double>(peak_memory_bytes(device));
+  cells[kExposed] = mine.exposed_seconds;
+  cells[kStop] = mine.asked_to_stop ? 1 : 0;
+  cells[kTokens] = mine.local ? static_cast<double>(mine.local->tokens) : 0;
+  cells[kLr] = mine.local ? mine.local->lr : 0;
+  row = row.to(device, /*non_blocking=*/true);
+  if (mine.local) {
+    row[kLossSum].copy_(mine.local->loss_sum);
+    row[kGradNorm].copy_(mine.local->grad_norm);
+  }
+  return at::zeros({world.size(), kColumnCount}, on_host)
+      .copy_(at::stack(world.all_gather(row)), /*non_blocking=*/true);
+}
+
+}  // namespace
+
+Moment::Moment(c10::Device device) {
+  if (device.is_cpu()) return;
+  // The backend's default is an event with a time.
+  on_device_ = std::make_shared<c10::Event>(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  on_device_->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
+double Moment::seconds_since(const Moment& earlier) const {
+  if (!on_device_) return std::chrono::duration<double>(on_host_ - earlier.on_host_).count();
+  on_device_->synchronize();
+  return earlier.on_device_->elapsedTime(*on_device_) / 1e3;
+}
+
+PendingReport::PendingReport(const lockstep::World& world, std::int64_t step, Moment start,
+                             const RankReport& mine)
+    : step_(step),
+      table_(gather_table(world, mine)),
+      start_(std::move(start)),
+      end_(world.device()) {}
+
+StepReport PendingReport::read() const {
+  StepReport report;
+  report.step = step_;
+  report.seconds = end_.seconds_since(start_);
+  const auto rows = table_.accessor<double, 2>();
+  double loss_sum = 0;
+  for (int rank = 0; rank < table_.size(0); ++rank) {
+    const auto row = rows[rank];
+    report.peak_memory_bytes =
+        std::max(report.peak_memory_bytes, static_cast<std::int64_t>(row[kPeakMemory]));
+    report.asked_to_stop |= row[kStop] != 0;
+    if (row[kTokens] == 0) {
+      report.joined_ranks.push_back(rank);
+      continue;
+    }
+    ++report.active_ranks;
+    loss_sum += row[kLossSum];
+    report.exposed_seconds += row[kExposed];
+    report.tokens += static_cast<std::int64_t>(row[kTokens]);
+    // These two are the same on all active ranks.
+    report.grad_norm = row[kGradNorm];
+    report.lr = row[kLr];
+  }
+  report.loss = loss_sum / static_cast<double>(report.tokens);
+  report.exposed_seconds /= report.active_ranks;
+  return report;
+}
+
+}  // namespace transformer

@@ -1,0 +1,33 @@
+// Each loop is written once, and the compiler vectorises a copy of it per instruction set:
+// `flatten` inlines the loop and its arithmetic into a function that `target` lets use wider
+// registers. Nothing else gets those instructions, so the linker cannot pick a copy of a shared
+// inline function that an older processor would trap on.
+#pragma once
+
+#include "lockstep/kernels/cpu_loops.h"
+
+namespace lockstep::internal::kernels {
+
+#ifdef __x86_64__
+template <typename Loop>
+[[gnu::flatten, gnu::target("avx2")]] auto run_avx2(const Loop& loop) {
+  return loop();
+}
+
+template <typename Loop>
+[[gnu::flatten, gnu::target("avx512f,avx512bw,avx512dq,avx512vl")]] auto run_avx512(
+    const Loop& loop) {
+  return loop();
+}
+#endif
+
+template <typename Loop>
+auto run([[maybe_unused]] InstructionSet set, const Loop& loop) {
+#ifdef __x86_64__
+  if (set == InstructionSet::kAvx512) return run_avx512(loop);
+  if (set == InstructionSet::kAvx2) return run_avx2(loop);
+#endif
+  return loop();
+}
+
+}  // namespace lockstep::internal::kernels

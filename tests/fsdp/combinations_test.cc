@@ -1,0 +1,63 @@
+// Features drawn at random, each combination against the unsharded reference. A new feature joins
+// the draw.
+
+#include "lockstep/tests/support/dice.h"
+#include "lockstep/tests/support/ranks.h"
+#include "lockstep/tests/support/scenario.h"
+#include "lockstep/tests/support/scratch.h"
+
+namespace lockstep::testing {
+namespace {
+
+OffloadPolicy random_offload(Dice& dice, const std::filesystem::path& folder) {
+  switch (dice.below(6)) {
+    case 0:
+      return CPUOffloadPolicy().pin_memory(!dice.one_in(3));
+    case 1:
+      return CPUOffloadPolicy().optimizer_only(true);
+    case 2:
+    case 3:
+      return NVMeOffloadPolicy(folder).host_budget_bytes(1 << 20).shards_in_host_memory(
+          dice.one_in(3));
+    default:
+      return {};
+  }
+}
+
+Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::path& folder) {
+  Dice dice(seed);
+  const FusedModel model{.recomputes = dice.one_in(2), .is_partly_frozen = dice.one_in(3)};
+  std::vector<int> steps(ranks);
+  for (int& count : steps) count = dice.below(4);
+  steps[dice.below(ranks)] = 3;
+  Scenario scenario{.model = [model] { return make_fused(model); },
+                    .epochs = {make_epoch(steps, 1 + dice.below(2), seed)},
+                    .optimizer = dice.one_in(2) ? OptimizerKind::kAdamW : OptimizerKind::kMomentum,
+                    .sync_last_only = dice.one_in(2),
+                    .all_reduce_last_only = dice.one_in(2)};
+  if (dice.one_in(2)) scenario.clip = 0.5;
+  if (dice.one_in(2)) scenario.compute_dtype = dice.one_in(2) ? at::kBFloat16 : at::kHalf;
+  const auto strategy = dice.one_in(2) ? Strategy::kZero3 : static_cast<Strategy>(dice.below(4));
+  if (strategy != Strategy::kDdp && ranks == 4 && dice.one_in(2)) scenario.replicas = 2;
+  scenario.configure = [strategy, offload = random_offload(dice, folder)](ShardOptions& options) {
+    options.strategy(strategy).offload(offload);
+  };
+  return scenario;
+}
+
+class Combinations : public ScratchTest, public ::testing::WithParamInterface<int> {};
+INSTANTIATE_TEST_SUITE_P(Ranks, Combinations, ::testing::Values(1, 2, 3, 4));
+
+TEST_P(Combinations, EqualTheReference) {
+  const int draws = runs_or(40) / 4;
+  expect_success(
+      launch_world({GetParam(), std::chrono::seconds(60 + (5 * draws))}, [&](const World& world) {
+        for (int draw = 0; draw < draws; ++draw) {
+          SCOPED_TRACE(c10::str("draw ", draw));
+          expect_parity(world, random_scenario((draw * 10) + world.size(), world.size(), folder_));
+        }
+      }));
+}
+
+}  // namespace
+}  // namespace lockstep::testing

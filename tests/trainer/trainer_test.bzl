@@ -1,0 +1,18 @@
+"""Tests of whole runs of the trainer."""
+
+load("//tools/build:python.bzl", "lockstep_py_test")
+
+def trainer_test(name, programs = {}, tags = [], **kwargs):
+    """The pytest tests in NAME.py, on the CPU and, as NAME_on_stand_in, on the stand-in GPU."""
+    for suffix, trainer, more_tags in [
+        ("", "//examples/transformer:train", []),
+        ("_on_stand_in", "//tests/stand_in:train", ["stand_in"]),
+    ]:
+        lockstep_py_test(
+            name = name + suffix,
+            main = name + ".py",
+            srcs = ["trainer_job.py"],
+            programs = programs | {"TRAIN": trainer},
+            tags = tags + more_tags,
+            **kwargs
+        )
