@@ -129,7 +129,7 @@ def small(_: argparse.Namespace) -> Iterator[Row]:
 
 
 def vocabulary(_: argparse.Namespace) -> Iterator[Row]:
-    work = ["--llama=narrow", "--seq_len=4096", "--ranks=1", "--threads=2", "--steps=2"]
+    work = ["--llama=narrow", "--seq_len=4096", "--ranks=1", "--steps=2"]
     results = run_compare(*work, "--fused", "--peers", "unfused")
     yield speed("Width 128, 128,256 classes, 1 × 4,096 tokens", results, "unfused", 1.2)
     yield memory("", results, "unfused", 0.25)

@@ -1,6 +1,6 @@
 #include "lockstep/collectives/runtime.h"
 
-#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <cstdio>
 #include <utility>
@@ -11,7 +11,9 @@
 
 namespace lockstep::internal {
 
-Runtime::Lock::Lock(Runtime& runtime) : lock_(runtime.mutex_) {}
+Runtime::Lock::Lock(Runtime& runtime) : lock_(runtime.mutex_) {
+  if (runtime.device().is_cuda()) on_own_gpu_.reset_device(runtime.device());
+}
 
 Runtime::Runtime(Placement placement, Trees trees, std::chrono::milliseconds timeout)
     : placement_(std::move(placement)),
@@ -60,9 +62,7 @@ Transport& Runtime::group(const std::vector<int>& ranks) {
 
 void Runtime::check() const {
   monitor_.check();
-  if (!device().is_cuda()) return;
-  // Every new thread starts on GPU 0.
-  if (const c10::DeviceGuard on_own_gpu(device()); is_capturing_cuda_graph()) {
+  if (device().is_cuda() && is_capturing_cuda_graph()) {
     throw Error(
         "Lockstep cannot be used while a CUDA graph is being captured: a replay would skip the "
         "ranks' agreement on each collective, and read parameters from memory that has been "
@@ -71,6 +71,8 @@ void Runtime::check() const {
 }
 
 Runtime::Lock Runtime::enter() {
+  // For good, as in init(): on a thread that is left on GPU 0, even an event makes a context there.
+  if (device().is_cuda()) c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(device());
   check();
   training_thread_ = std::this_thread::get_id();
   return Lock(*this);

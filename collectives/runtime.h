@@ -1,6 +1,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
@@ -36,14 +37,15 @@ class Runtime {
     std::shared_ptr<void> store;  // Rank 0 serves it for as long as a transport may need it.
   };
 
-  // Holds the runtime for one thread, and sets aside the caller's grad, inference and autocast
-  // modes.
+  // Holds the runtime for one thread, moves that to the rank's GPU, and sets aside the caller's
+  // grad, inference and autocast modes.
   class Lock {
    public:
     explicit Lock(Runtime& runtime);
 
    private:
     std::scoped_lock<std::recursive_mutex> lock_;
+    c10::OptionalDeviceGuard on_own_gpu_;
     c10::InferenceMode normal_tensors_{false};
     c10::AutoGradMode no_grad_{false};
     c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
@@ -58,9 +60,10 @@ class Runtime {
   // Completes the runtime. It comes second so that the monitor already watches over its set-up.
   void attach(Backend backend);
 
-  // Throws if the world has failed, or if this thread cannot use it now.
+  // Throws if the world has failed, or if this thread cannot use it now. Needs a Lock.
   void check() const;
-  // For collective calls of the public API: checks, and makes the caller the thread that trains.
+  // For collective calls of the public API: checks, and makes the caller the thread that trains,
+  // with the rank's GPU as its current one.
   [[nodiscard]] Lock enter();
   bool on_training_thread() const { return training_thread_ == std::this_thread::get_id(); }
 

@@ -90,7 +90,7 @@ Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
 Engine::~Engine() {
   try {
     // The memory goes back to an allocator that knows of the compute stream alone.
-    for (const Stream stream : {Stream::kGather, Stream::kReduce, Stream::kStore}) {
+    for (const Stream stream : {Stream::kGather, Stream::kReduce, Stream::kFetch, Stream::kStore}) {
       context_.streams.follow(Stream::kCompute, stream, Edge::kBufferFreed);
     }
     // Host memory goes back to the system, which knows of no stream.
@@ -191,13 +191,8 @@ bool Engine::step(const std::vector<int>& parameters, bool update_rounds, Update
     // A graph from before the step must refuse to run backward, as it does in plain libtorch.
     layout().parameters[gradient.parameter].tensor.unsafeGetTensorImpl()->bump_version();
   }
-  pager_.evict_all();
-  pager_.gatherer().begin_update();
-  context_.streams.run(Stream::kCompute, "step", uses, [&] { update(ready); });
-  if (!update_rounds) {
-    for (const int flat : changed_flats) round_shard(context_, layout().flats[flat]);
-  }
-  pager_.gatherer().end_update();
+  if (update_rounds) changed_flats.clear();
+  change_shards("step", uses, {changed_flats.begin(), changed_flats.end()}, [&] { update(ready); });
   gradients_.clear(parameters);
   // Backwards that did not reach another optimizer's parameters must not dilute a later one that
   // does.
@@ -214,16 +209,21 @@ void Engine::overwrite_shards(absl::FunctionRef<void()> write) {
   for (const Parameter& parameter : layout().parameters) {
     parameter.tensor.unsafeGetTensorImpl()->bump_version();
   }
+  change_shards("load", uses, all_indices(layout().flat_count()), write);
+}
+
+void Engine::change_shards(const char* label, const Uses& uses, const std::vector<int>& to_round,
+                           absl::FunctionRef<void()> write) {
   pager_.evict_all();
   pager_.gatherer().begin_update();
   // Also if `write` stops halfway, operators must read what the shards now hold.
   std::exception_ptr error;
   try {
-    context_.streams.run(Stream::kCompute, "load", uses, [&] { write(); });
+    context_.streams.run(Stream::kCompute, label, uses, [&] { write(); });
   } catch (...) {
     error = std::current_exception();
   }
-  for (const Flat& flat : layout().flats) round_shard(context_, flat);
+  for (const int flat : to_round) round_shard(context_, layout().flats[flat]);
   pager_.gatherer().end_update();
   if (error) std::rethrow_exception(error);
 }

@@ -84,6 +84,9 @@ class Engine final : public Participant {
   enum class Call : std::uint32_t { kZeroGrad, kSync, kClip, kGradient, kDivide, kRead, kWrite };
 
   void take_over(const std::weak_ptr<Engine>& self);
+  // Runs `write` on the compute stream, and then rounds the shards of the flats `to_round`.
+  void change_shards(const char* label, const Uses& uses, const std::vector<int>& to_round,
+                     absl::FunctionRef<void()> write);
   Meeting meeting(Call call, std::string arguments, const std::string& description) const;
   std::string describe(int flat, const Range& range) const;
 

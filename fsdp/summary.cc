@@ -28,7 +28,7 @@ std::string row_of(const Layout& layout, const Flat& flat) {
                          c10::toString(flat.compute_dtype),
                          flat.trainable ? c10::toString(flat.reduce_dtype) : "frozen",
                          c10::toString(flat.master_dtype), flat.bytes(flat.compute_dtype),
-                         flat.shard.bytes());
+                         flat.shard.bytes() + flat.rounded_shard.bytes());
 }
 
 std::vector<Run> runs_of(const Layout& layout) {
@@ -72,7 +72,7 @@ std::string summarize(const ModelContext& context) {
   for (const Flat& flat : layout.flats) {
     elements += elements_of(layout, flat);
     whole += flat.bytes(flat.compute_dtype);
-    owned += flat.shard.bytes();
+    owned += flat.shard.bytes() + flat.rounded_shard.bytes();
   }
   absl::StrAppendFormat(&text, "%-*s  %12d  %28s  %14d  %14d\n", width, "total", elements, "",
                         whole, owned);

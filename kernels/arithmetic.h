@@ -11,6 +11,9 @@
 
 #ifdef __CUDACC__
 #define LOCKSTEP_HOST_DEVICE __host__ __device__
+#elif defined(__clang__) && defined(__OPTIMIZE__)
+// A call would keep a loop from vectorising.
+#define LOCKSTEP_HOST_DEVICE __attribute__((always_inline))
 #else
 #define LOCKSTEP_HOST_DEVICE
 #endif

@@ -15,6 +15,8 @@
 namespace lockstep::internal::kernels {
 namespace {
 
+LOCKSTEP_BEGIN_LOOPS
+
 // By value, so that no store through the arrays can be taken to change the coefficients.
 template <typename T>
 void adamw_loop(AdamWArrays<T> arrays, AdamWUpdate<T> update, int64_t count) {
@@ -62,6 +64,8 @@ bool any_non_finite_loop(const In* in, int64_t count) {
   for (int64_t i = 0; i < count; ++i) found |= is_non_finite(in[i]);
   return found != 0;
 }
+
+LOCKSTEP_END_LOOPS
 
 }  // namespace
 

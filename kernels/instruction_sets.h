@@ -6,6 +6,16 @@
 
 #include "lockstep/kernels/cpu_loops.h"
 
+// Clang's `flatten` goes only one call deep, so loops are defined between these two.
+#ifdef __clang__
+#define LOCKSTEP_BEGIN_LOOPS \
+  _Pragma("clang attribute push(__attribute__((always_inline)), apply_to = function)")
+#define LOCKSTEP_END_LOOPS _Pragma("clang attribute pop")
+#else
+#define LOCKSTEP_BEGIN_LOOPS
+#define LOCKSTEP_END_LOOPS
+#endif
+
 namespace lockstep::internal::kernels {
 
 #ifdef __x86_64__

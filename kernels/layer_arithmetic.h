@@ -29,10 +29,11 @@ LOCKSTEP_HOST_DEVICE T error_function(T x) {
 #ifndef __CUDACC__
 // e^x is power * (1 + rest), for x from -87 to 88.
 struct SplitExponential {
-  explicit SplitExponential(float x) {
+  LOCKSTEP_HOST_DEVICE explicit SplitExponential(float x) {
     // Adding this rounds to an integer, and leaves that in the lowest bits.
     constexpr float kRounder = 0x1.8p23F;
-    const float shifted = (x * std::numbers::log2e_v<float>)+kRounder;
+    constexpr float kLog2OfE = std::numbers::log2e_v<float>;
+    const float shifted = (x * kLog2OfE) + kRounder;
     const float n = shifted - kRounder;
     // ln 2 in two parts, of which the first times n is exact.
     const float r = (x - (n * 0.693359375F)) + (n * 2.12194440e-4F);
@@ -46,13 +47,13 @@ struct SplitExponential {
   float rest;
 };
 
-inline float exponential(float x) {
+LOCKSTEP_HOST_DEVICE inline float exponential(float x) {
   const SplitExponential split(x);
   const float value = split.power + (split.power * split.rest);
   return x < -87 ? 0 : (x > 88 ? std::numeric_limits<float>::infinity() : value);
 }
 
-inline float hyperbolic_tangent(float x) {
+LOCKSTEP_HOST_DEVICE inline float hyperbolic_tangent(float x) {
   const SplitExponential split(2 * x);
   const float less_one = (split.power - 1) + (split.power * split.rest);
   const float value = less_one / (less_one + 2);
@@ -60,7 +61,7 @@ inline float hyperbolic_tangent(float x) {
 }
 
 // Abramowitz and Stegun, 7.1.26: off by at most 1.5e-7.
-inline float error_function(float x) {
+LOCKSTEP_HOST_DEVICE inline float error_function(float x) {
   const float t = 1 / (1 + (0.3275911F * std::abs(x)));
   float series = 1.061405429F;
   for (const float term : {-1.453152027F, 1.421413741F, -0.284496736F, 0.254829592F}) {

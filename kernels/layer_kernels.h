@@ -21,9 +21,10 @@ struct CrossEntropySettings {
   bool leaves_gradient;
 };
 
-// Puts each row's cross-entropy into `losses`, which is wide, and may replace the logits with their
-// gradient, times the row's wide weight if `weights` is defined. Rows may lie apart, at multiples
-// of 16 bytes. On the CPU, targets must be columns or ignored; on CUDA, any other gives NaN.
+// Puts each row's cross-entropy into `losses`, which is wide, and overwrites the logits: on request
+// with their gradient, times the row's wide weight if `weights` is defined. Rows may lie apart, at
+// multiples of 16 bytes. On the CPU, targets must be columns or ignored; on CUDA, any other gives
+// NaN.
 void cross_entropy(const at::Tensor& losses, const at::Tensor& logits, const at::Tensor& targets,
                    const at::Tensor& weights, const CrossEntropySettings& settings);
 

@@ -5,11 +5,14 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <type_traits>
 
 #include "lockstep/kernels/instruction_sets.h"
 
 namespace lockstep::internal::kernels {
 namespace {
+
+LOCKSTEP_BEGIN_LOOPS
 
 // Combines term(0) to term(count - 1). The terms of a block are worked out together, and each goes
 // to a running total of its own, which fixes the order whatever the registers' width.
@@ -18,10 +21,11 @@ Math fold(int64_t count, Math start, const Term& term, const Combine& combine) {
   constexpr int64_t kLanes = 64;
   std::array<Math, kLanes> totals;
   totals.fill(start);
-  for (int64_t begin = 0; begin < count; begin += kLanes) {
-    const int64_t size = std::min(kLanes, count - begin);
-    for (int64_t i = 0; i < size; ++i) totals[i] = combine(totals[i], term(begin + i));
+  int64_t begin = 0;
+  for (; begin + kLanes <= count; begin += kLanes) {
+    for (int64_t i = 0; i < kLanes; ++i) totals[i] = combine(totals[i], term(begin + i));
   }
+  for (int64_t i = 0; begin + i < count; ++i) totals[i] = combine(totals[i], term(begin + i));
   for (int64_t half = kLanes / 2; half > 0; half /= 2) {
     for (int64_t i = 0; i < half; ++i) totals[i] = combine(totals[i], totals[i + half]);
   }
@@ -53,15 +57,24 @@ void cross_entropy_row(const CrossEntropyCall& call, int64_t row) {
                                              [](Math a, Math b) { return a > b ? a : b; }),
                                          cap)
                            .value;
-  const Math sum = sum_of<Math>(columns, [=](int64_t i) {
-    return exponential(capped<kIsCapped>(logits[i], cap).value - highest);
-  });
   const T chosen = logits[target];
+  // Where that loses nothing, each term of the softmax takes its logit's place, to be used again.
+  constexpr bool kKeepsTerms = std::is_same_v<T, Math> && !kIsCapped;
+  const Math sum = sum_of<Math>(columns, [=](int64_t i) {
+    const Math term = exponential(capped<kIsCapped>(logits[i], cap).value - highest);
+    if constexpr (kKeepsTerms) logits[i] = term;
+    return term;
+  });
   loss = std::log(sum) - (capped<kIsCapped>(chosen, cap).value - highest);
   if (!call.leaves_gradient) return;
   const Math weight = call.weights.data == nullptr ? 1 : call.weights.as<Math>()[row];
   const LogitGradient<kIsCapped, Math> gradient{cap, highest, 1 / sum, weight};
-  for (int64_t i = 0; i < columns; ++i) logits[i] = gradient(logits[i], /*is_target=*/false);
+  if constexpr (kKeepsTerms) {
+    const Math factor = weight / sum;
+    for (int64_t i = 0; i < columns; ++i) logits[i] *= factor;
+  } else {
+    for (int64_t i = 0; i < columns; ++i) logits[i] = gradient(logits[i], /*is_target=*/false);
+  }
   logits[target] = gradient(chosen, /*is_target=*/true);
 }
 
@@ -132,6 +145,8 @@ void rms_norm_row(const RmsNormCall& call, int64_t row) {
   Math* sums = call.weight_sums.as<Math>() + (row / RmsNormCall::kRowsPerSum * columns);
   for (int64_t i = 0; i < columns; ++i) sums[i] += gradient(i) * (x(i) * scale);
 }
+
+LOCKSTEP_END_LOOPS
 
 }  // namespace
 

@@ -1,7 +1,7 @@
 // Fused operators, for any model, sharded or not. They take float, double, bf16 or fp16, on the CPU
 // or CUDA, and compute in at least float. They can be differentiated once: a backward with
-// create_graph throws. None is collective or makes the host wait, and unsuitable arguments throw an
-// Error.
+// create_graph throws, except in rms_norm on CUDA, which is libtorch's. None is collective or makes
+// the host wait, and unsuitable arguments throw an Error.
 #pragma once
 
 #include <ATen/core/Reduction.h>
@@ -22,8 +22,8 @@ struct LinearCrossEntropyOptions {
   /// Logits become soft_cap * tanh(logit / soft_cap), as in Gemma 2.
   TORCH_ARG(std::optional<double>, soft_cap) = std::nullopt;
   TORCH_ARG(at::Reduction::Reduction, reduction) = at::Reduction::Mean;
-  /// The most logits held at once, though never less than a row. By default, 128 MiB on the CPU and
-  /// 1 GiB on CUDA.
+  /// The most logits held at once, though never less than a row. By default, 1 GiB on CUDA, and on
+  /// the CPU 512 rows up to 256 MiB.
   TORCH_ARG(std::optional<std::int64_t>, max_logit_bytes) = std::nullopt;
 };
 

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <cmath>
 #include <optional>
 #include <span>
@@ -19,7 +20,9 @@ namespace {
 namespace autograd = torch::autograd;
 using OptionalTensor = std::optional<at::Tensor>;
 
-constexpr std::int64_t kCpuLogitBytes = 128 << 20;
+// With fewer rows, a CPU spends its time packing the weight for each chunk. More gain nothing.
+constexpr std::int64_t kCpuLogitRows = 512;
+constexpr std::int64_t kCpuLogitBytes = 256 << 20;
 constexpr std::int64_t kCudaLogitBytes = 1 << 30;
 
 const Requirements kRequire("linear_cross_entropy");
@@ -86,6 +89,11 @@ struct SummedLoss : autograd::Function<SummedLoss> {
     return results;
   }
 };
+
+std::int64_t default_logit_bytes(const at::Tensor& weight) {
+  if (!weight.is_cpu()) return kCudaLogitBytes;
+  return std::min(kCpuLogitBytes, kCpuLogitRows * logit_row_bytes(weight));
+}
 
 // Only on the CPU, where looking makes no host wait.
 void check_targets(const LinearLoss& loss) {
@@ -180,8 +188,8 @@ at::Tensor linear_cross_entropy(const at::Tensor& input, const at::Tensor& weigh
   const double soft_cap = options.soft_cap().value_or(0);
   require(!options.soft_cap() || (std::isfinite(soft_cap) && soft_cap > 0),
           "a positive soft_cap, not ", soft_cap);
-  const std::int64_t max_logit_bytes = options.max_logit_bytes().value_or(
-      input.is_cpu() ? internal::kCpuLogitBytes : internal::kCudaLogitBytes);
+  const std::int64_t max_logit_bytes =
+      options.max_logit_bytes().value_or(internal::default_logit_bytes(weight));
   require(max_logit_bytes > 0, "a positive max_logit_bytes, not ", max_logit_bytes);
   require(options.reduction() < at::Reduction::END, "None, Mean or Sum for reduction");
   return internal::dispatch<internal::reduced_loss>(

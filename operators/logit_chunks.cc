@@ -71,6 +71,10 @@ void make_logits(const at::Tensor& logits, const at::Tensor& input, const Linear
 
 }  // namespace
 
+std::int64_t logit_row_bytes(const at::Tensor& weight) {
+  return divide_up(weight.size(0), kAlignment) * kAlignment * weight.element_size();
+}
+
 LinearLossResult evaluate(const LinearLoss& loss, WantedGradients wanted,
                           const at::Tensor& row_weights) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -78,9 +82,9 @@ LinearLossResult evaluate(const LinearLoss& loss, WantedGradients wanted,
   const std::int64_t classes = loss.weight.size(0);
   const at::TensorOptions options = loss.input.options();
   const at::TensorOptions wide = options.dtype(kernels::wide_dtype(loss.input.scalar_type()));
-  const std::int64_t stride = divide_up(classes, kAlignment) * kAlignment;
-  const std::int64_t chunk_rows = rows_per_chunk(
-      rows, std::max<std::int64_t>(1, loss.max_logit_bytes / stride / loss.input.element_size()));
+  const std::int64_t row_bytes = logit_row_bytes(loss.weight);
+  const std::int64_t chunk_rows =
+      rows_per_chunk(rows, std::max<std::int64_t>(1, loss.max_logit_bytes / row_bytes));
 
   LinearLossResult result{at::empty({rows}, wide), {}};
   auto& [to_input, to_weight, to_bias] = result.gradients;
@@ -94,7 +98,8 @@ LinearLossResult evaluate(const LinearLoss& loss, WantedGradients wanted,
   const kernels::CrossEntropySettings settings{loss.ignore_index, loss.soft_cap,
                                                wanted[0] || wanted[1] || wanted[2]};
 
-  at::Tensor buffer = at::empty({std::min(rows, chunk_rows), stride}, options);
+  at::Tensor buffer =
+      at::empty({std::min(rows, chunk_rows), row_bytes / loss.weight.element_size()}, options);
   for (std::int64_t begin = 0; begin < rows; begin += chunk_rows) {
     const auto chunk_of = [&](const at::Tensor& tensor) {
       return tensor.defined() ? tensor.slice(0, begin, begin + chunk_rows) : tensor;
@@ -111,7 +116,7 @@ LinearLossResult evaluate(const LinearLoss& loss, WantedGradients wanted,
       }
       if (wanted[1]) multiply_into(part.of(to_weight, 0), gradient.t(), input, begin > 0);
     }
-    if (wanted[2]) to_bias.add_(logits.sum(0, /*keepdim=*/false, to_bias.scalar_type()));
+    if (wanted[2]) to_bias.add_(logits.sum(0));
   }
   buffer.reset();
   for (at::Tensor& gradient : result.gradients) {

@@ -28,6 +28,9 @@ struct LinearLossResult {
   LinearGradients gradients;
 };
 
+// What one row of logits takes, with its padding.
+std::int64_t logit_row_bytes(const at::Tensor& weight);
+
 // The gradients are of the sum of each row's loss times its weight, or times 1 if `row_weights` is
 // undefined.
 LinearLossResult evaluate(const LinearLoss& loss, WantedGradients wanted,

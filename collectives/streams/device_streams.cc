@@ -45,9 +45,9 @@ class HostCall {
   bool has_run() const { return has_run_; }
 
   // If the work has not begun, it never will.
-  void drop() {
+  Streams::Task take_work() {
     const std::scoped_lock lock(mutex_);
-    work_ = nullptr;
+    return std::exchange(work_, nullptr);
   }
 
  private:
@@ -69,7 +69,9 @@ class DeviceStreams final : public Streams {
   DeviceStreams(const DeviceStreams&) = delete;
   DeviceStreams& operator=(const DeviceStreams&) = delete;
   ~DeviceStreams() override {
-    for (const auto& call : host_calls_) call->drop();
+    // Freeing pinned memory waits for the device, and so for every call: none may still be wanted.
+    std::vector<Task> cancelled;
+    for (const auto& call : host_calls_) cancelled.push_back(call->take_work());
   }
 
   void run(Stream stream, const char* /*label*/, const Uses& /*uses*/, Task task) override {
@@ -82,6 +84,9 @@ class DeviceStreams final : public Streams {
     // A transport that goes through the host does wait for other ranks.
     const Monitor::Waiting waiting(monitor_);
     run_or_fail(task);
+    if (!monitor_.failed()) return;
+    // The exception will free memory that the streams still use, and skip the waits for them.
+    for (const c10::Stream& side : own_) DeviceEvent(side).event.block(compute_);
     monitor_.check();
   }
 
@@ -131,7 +136,7 @@ class DeviceStreams final : public Streams {
 
   void drop_finished_host_calls() {
     for (; !host_calls_.empty() && host_calls_.front()->has_run(); host_calls_.pop_front()) {
-      host_calls_.front()->drop();
+      host_calls_.front()->take_work();
     }
   }
 

@@ -2,7 +2,7 @@
 
 namespace lockstep::internal {
 
-std::optional<c10::Device> current_gpu() { return std::nullopt; }
+std::optional<c10::Device> gpu_in_use() { return std::nullopt; }
 
 void pin_pages(void* /*data*/, std::size_t /*bytes*/) {}
 

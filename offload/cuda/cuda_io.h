@@ -13,8 +13,8 @@
 
 namespace lockstep::internal {
 
-// The calling thread's, if there is one.
-std::optional<c10::Device> current_gpu();
+// One on which this process has a context, or else the calling thread's. None if there is no GPU.
+std::optional<c10::Device> gpu_in_use();
 
 // Locks host memory for asynchronous copies, or throws. Both calls make a context on the current
 // GPU, and the second waits for that GPU's copies.

@@ -7,9 +7,10 @@
 
 namespace lockstep::internal {
 
-std::optional<c10::Device> current_gpu() {
+std::optional<c10::Device> gpu_in_use() {
   if (c10::cuda::device_count() == 0) return std::nullopt;
-  return c10::Device(c10::kCUDA, c10::cuda::current_device());
+  const auto with_context = c10::cuda::getDeviceIndexWithPrimaryContext();
+  return c10::Device(c10::kCUDA, with_context.value_or(c10::cuda::current_device()));
 }
 
 void pin_pages(void* data, std::size_t bytes) {

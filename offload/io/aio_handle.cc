@@ -1,5 +1,6 @@
 #include "lockstep/offload/io/aio_handle.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
@@ -119,6 +120,7 @@ class TensorIo {
   // done.
   std::shared_future<void> start_on_device(IoCall call, std::shared_ptr<const IoFile> file,
                                            const at::Tensor& tensor, std::int64_t offset) {
+    const c10::DeviceGuard on_its_gpu(tensor.device());
     const c10::impl::VirtualGuardImpl api(tensor.device().type());
     const auto ready = std::make_shared<c10::Event>(tensor.device().type());
     ready->record(api.getStream(tensor.device()));
@@ -128,6 +130,8 @@ class TensorIo {
     device_thread_->run([=, this, file = std::move(file),
                          stream = api.getStreamFromGlobalPool(tensor.device(), false)] {
       try {
+        // For good, or destroying `ready` would make a context on GPU 0.
+        c10::impl::VirtualGuardImpl(tensor.device().type()).setDevice(tensor.device());
         const c10::InferenceMode untracked;
         const c10::StreamGuard on_stream(stream);
         ready->synchronize();
@@ -220,7 +224,7 @@ at::Tensor pinned_empty(at::IntArrayRef sizes, at::ScalarType dtype) {
   if (std::ranges::any_of(sizes, [](std::int64_t size) { return size < 0; })) {
     throw Error(c10::str("pinned_empty cannot make a tensor of shape ", sizes));
   }
-  return internal::allocate_pinned(c10::multiply_integers(sizes), dtype, internal::current_gpu())
+  return internal::allocate_pinned(c10::multiply_integers(sizes), dtype, internal::gpu_in_use())
       .view(sizes);
 }
 

@@ -76,7 +76,7 @@ AioHandle aio_handle(const AioOptions& options = {});
 AioHandle gds_handle(const AioOptions& options = {});
 
 /// An uninitialised host tensor that is aligned for direct I/O. Where there is a GPU, it is pinned,
-/// and freeing it waits for the current device.
+/// and freeing it waits for the GPU that the process uses.
 at::Tensor pinned_empty(at::IntArrayRef sizes, at::ScalarType dtype);
 
 }  // namespace lockstep

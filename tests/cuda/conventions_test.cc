@@ -76,7 +76,7 @@ TEST_F(Conventions, ANewThreadStaysOffGpuZero) {
   on_ranks(2, [](const World& world) {
     at::Tensor pinned = pinned_empty({5}, at::kFloat);
     std::async(std::launch::async, [&] {
-      pinned.reset();
+      pinned = pinned_empty({7}, at::kFloat);
       expect_parity(
           world, {.model = [] { return make_mlp(); },
                   .epochs = {make_epoch({2, 1})},

@@ -77,7 +77,7 @@ TEST(Sampler, ResumesOnAnotherNumberOfRanks) {
 
     unsetenv("RANK");
     unsetenv("WORLD_SIZE");
-    const World alone = init(test_options().transport(TransportKind::kGloo));
+    const World alone = init(InitOptions().device_type(c10::kCPU));
     DistributedSampler saved(50, alone);
     saved.seek(position);
     const std::vector<std::size_t> batch = *saved.next(7);

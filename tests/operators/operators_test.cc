@@ -319,6 +319,10 @@ TEST_F(Operators, ASecondDerivativeIsRefused) {
         [&] { torch::autograd::grad({result.sum()}, {x}, {}, true, /*create_graph=*/true); },
         throws("a backward without create_graph"));
   }
+  if (!device_.is_cpu()) return;
+  EXPECT_THAT(
+      [&] { lockstep::rms_norm(x, ones({2})).sum().backward({}, true, /*create_graph=*/true); },
+      throws("a backward without create_graph"));
 }
 
 }  // namespace

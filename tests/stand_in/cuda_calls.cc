@@ -36,8 +36,9 @@ void launch_host_function(c10::Stream stream, void (*function)(void*), void* arg
   gpu->call_host(static_cast<int>(stream.id()), [=] { function(argument); });
 }
 
-std::optional<c10::Device> current_gpu() {
-  return c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(stand_in::this_thread().gpu));
+std::optional<c10::Device> gpu_in_use() {
+  const int gpu = Gpu::get()->context().value_or(stand_in::this_thread().gpu);
+  return c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
 }
 
 void pin_pages(void* data, std::size_t bytes) {

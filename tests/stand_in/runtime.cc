@@ -23,6 +23,9 @@ c10::Device gpu_device(int index) { return {c10::kCUDA, static_cast<c10::DeviceI
 
 int id_of(const c10::Stream& stream) { return static_cast<int>(stream.id()); }
 
+// libtorch's calls on an event end by setting the thread's GPU again, which makes a context there.
+void return_to_own_gpu() { Gpu::get()->enter(this_thread().gpu); }
+
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
   c10::DeviceType type() const override { return c10::kCUDA; }
@@ -50,14 +53,17 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
               const c10::EventFlag flag) const override {
     const Gpu::Handle gpu = Gpu::get();
     gpu->enter(stream.device_index());
+    return_to_own_gpu();
     delete static_cast<Event*>(*event);
     *event = new Event{gpu->clock_of(id_of(stream)), flag == c10::EventFlag::BACKEND_DEFAULT};
   }
   void destroyEvent(void* event, const c10::DeviceIndex /*gpu*/) const noexcept override {
+    if (event != nullptr) return_to_own_gpu();
     delete static_cast<Event*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
     if (event == nullptr) return;
+    return_to_own_gpu();
     Gpu::get()->make_stream_wait(id_of(stream), static_cast<Event*>(event)->clock);
   }
 

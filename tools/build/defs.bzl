@@ -39,12 +39,12 @@ def lockstep_binary(name, deps = [], copts = [], **kwargs):
     flags, header = _with_precompiled_header(copts)
     native.cc_binary(name = name, copts = flags, deps = deps + header, **kwargs)
 
-def lockstep_cc_test(name, deps = [], copts = [], size = "medium", **kwargs):
-    """A GoogleTest in NAME.cc."""
+def lockstep_cc_test(name, srcs = None, deps = [], copts = [], size = "medium", **kwargs):
+    """A GoogleTest, or a test with its own main(). By default it is in NAME.cc."""
     flags, header = _with_precompiled_header(UNOPTIMISED + copts)
     native.cc_test(
         name = name,
-        srcs = [name + ".cc"],
+        srcs = srcs or [name + ".cc"],
         copts = flags,
         deps = deps + header + ["@googletest//:gtest_main"],
         size = size,

@@ -14,7 +14,8 @@ constexpr double kGpuRuntime = 2048 * kMib;
 // The trainer's default --offload_budget_mib.
 constexpr double kSwapBudget = 256 * kMib;
 // The most that linear_cross_entropy holds by default.
-constexpr double kCpuLogits = 128 * kMib;
+constexpr double kCpuLogitRows = 512;
+constexpr double kCpuLogits = 256 * kMib;
 constexpr double kGpuLogits = 1024 * kMib;
 
 double real(std::int64_t value) { return static_cast<double>(value); }
@@ -99,8 +100,9 @@ Memory estimate(const ModelSize& model, const Recipe& recipe) {
   const double kept = recipe.recompute ? (model.layers * compute * model.width) + per_block
                                        : model.layers * per_block;
   memory.activations = tokens * (kept + (compute * 2 * model.widest));
-  memory.logits =
-      std::min(tokens * model.vocabulary * compute, recipe.on_gpu ? kGpuLogits : kCpuLogits);
+  const double row = model.vocabulary * compute;
+  memory.logits = std::min(tokens * row,
+                           recipe.on_gpu ? kGpuLogits : std::min(kCpuLogitRows * row, kCpuLogits));
   return memory;
 }
 
