@@ -46,6 +46,7 @@ at::Tensor empty_strided(at::IntArrayRef sizes, at::IntArrayRef strides,
                                            c10::dtype_or_default(dtype));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's own signature.
 const at::Tensor& resize_tensor(const at::Tensor& tensor, at::IntArrayRef sizes,
                                 std::optional<at::MemoryFormat> format) {
   c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
@@ -64,6 +65,7 @@ const at::Tensor& resize_tensor(const at::Tensor& tensor, at::IntArrayRef sizes,
   storage.set_nbytes(size);
   return tensor;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 // Only a plain copy of pinned memory is sure not to make the host wait.
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {

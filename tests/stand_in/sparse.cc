@@ -19,8 +19,9 @@ at::Tensor& add_rows(at::Tensor& dense, const at::Tensor& sparse, const at::Scal
 }  // namespace
 
 TORCH_LIBRARY_IMPL(aten, SparseCUDA, library) {
-  for (const char* name : {"_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values",
-                           "_nnz", "sparse_dim", "dense_dim", "is_coalesced", "_coalesced_", "clone"}) {
+  for (const char* name :
+       {"_sparse_coo_tensor_with_dims_and_tensors", "_indices", "_values", "_nnz", "sparse_dim",
+        "dense_dim", "is_coalesced", "_coalesced_", "clone"}) {
     library.impl(name, torch::CppFunction::makeFromBoxedFunction<&rearrange>());
   }
   library.impl("add_.Tensor", TORCH_FN(add_rows));

@@ -31,8 +31,8 @@ def test_fine_tuning_on_uneven_ranks_and_the_way_back(tmp_path, name):
     for file, part in parts.items():
         torch.tensor(part, dtype=torch.uint16).numpy().tofile(tmp_path / file)
     flags = (
-        "--data=short.bin,long.bin --deal=files --shuffle=false --val_data=short.bin --batch_size=1 "
-        f"--seq_len={SEQ_LEN} --lr={LR} --clip=1 --dropout=0 --output=out"
+        "--data=short.bin,long.bin --deal=files --shuffle=false --val_data=short.bin "
+        f"--batch_size=1 --seq_len={SEQ_LEN} --lr={LR} --clip=1 --dropout=0 --output=out"
     )
     metrics, output = train(tmp_path, 2, f"--model={folder}", *flags.split())
     assert column(metrics, "active_ranks") == [2, 2, 1, 1, 1]
