@@ -1,4 +1,4 @@
-# The trainer and the `lockstep` command, for PyTorchJob and MPIJob. This file has not been built.
+# The trainer and the `lockstep` command, for PyTorchJob and MPIJob.
 #
 #   docker build --tag lockstep .                                  # for GPUs
 #   docker build --tag lockstep --build-arg BAZEL_FLAGS= .         # for CPUs

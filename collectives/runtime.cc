@@ -101,10 +101,9 @@ void Runtime::leave_together() {
   groups_.clear();
   backend_.transport.reset();
   backend_.make_transport = nullptr;
-  // Rank 0's store outlives every transport, and is gone before any rank can call init() again.
+  // Rank 0's store outlives every transport.
   channel_.barrier("the end of the program");
   backend_.store.reset();
-  channel_.barrier("the end of the program");
 }
 
 }  // namespace lockstep::internal

@@ -21,6 +21,7 @@
 #include "lockstep/collectives/launch/placement.h"
 #include "lockstep/collectives/streams/streams.h"
 #include "lockstep/collectives/transport/transport.h"
+#include "lockstep/collectives/unobserved.h"
 
 namespace lockstep::internal {
 
@@ -45,6 +46,7 @@ class Runtime {
 
    private:
     std::scoped_lock<std::recursive_mutex> lock_;
+    Unobserved unobserved_;
     c10::OptionalDeviceGuard on_own_gpu_;
     c10::InferenceMode normal_tensors_{false};
     c10::AutoGradMode no_grad_{false};
@@ -84,12 +86,8 @@ class Runtime {
   // them.
   Transport& group(const std::vector<int>& ranks);
 
-  // Set during ShardedModel::backward, since one loss may reach several models.
-  struct WeightedBackward {
-    ParticipantId caller;
-    double weight;
-  };
-  std::optional<WeightedBackward>& weighted_backward() { return weighted_backward_; }
+  // The model whose ShardedModel::backward is running. Its loss may reach other models too.
+  std::optional<ParticipantId>& weighted_caller() { return weighted_caller_; }
 
   // Starts a meeting's collective on `tensor`, after everything computed so far. Hold the tensor
   // until finish() has been given the event.
@@ -117,7 +115,7 @@ class Runtime {
   std::map<std::vector<int>, std::unique_ptr<Transport>> groups_;
   bool aborted_ = false;
   Sequencer sequencer_{channel_, monitor_};
-  std::optional<WeightedBackward> weighted_backward_;
+  std::optional<ParticipantId> weighted_caller_;
 };
 
 }  // namespace lockstep::internal

@@ -122,7 +122,7 @@ class World {
 /// Collective. Connects to the other ranks of a job that `lockstep run`, torchrun, srun or mpirun
 /// started, or that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe. With none of these,
 /// returns a world of one that opens no socket. If ranks are missing at the time-out, it throws an
-/// Error that names them.
+/// Error that names them. Processes of another job, or without its secret, are turned away.
 World init(const InitOptions& options = {});
 
 /// Collective. The same, for a program that has its own ranks and store. It reads no launcher's

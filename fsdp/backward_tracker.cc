@@ -85,17 +85,17 @@ void BackwardTracker::pass_on(int flat) {
   if (requires_sync_ && context_.settings.strategy != Strategy::kZero1) {
     reducer_.request_reduce(flat, reach_);
   } else {
-    reducer_.stage(flat);
+    reducer_.hold_back(flat);
   }
 }
 
 void BackwardTracker::count_this_backward() {
   if (std::exchange(counted_, true)) return;
-  const auto& weighted = context_.runtime.weighted_backward();
-  if (!weighted) {
+  local_tensors_.note_backward();
+  if (const std::optional<ParticipantId> caller = context_.runtime.weighted_caller()) {
+    ledger_.note_reached_by(*caller);
+  } else {
     ledger_.note_plain_backward();
-  } else if (weighted->caller != context_.id) {
-    ledger_.note_weighted_backward(weighted->weight);
   }
 }
 

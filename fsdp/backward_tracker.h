@@ -8,6 +8,7 @@
 
 #include "lockstep/fsdp/autograd_bridge.h"
 #include "lockstep/fsdp/ledger.h"
+#include "lockstep/fsdp/local_tensors.h"
 #include "lockstep/fsdp/model_context.h"
 #include "lockstep/fsdp/pager.h"
 #include "lockstep/fsdp/reducer.h"
@@ -18,8 +19,13 @@ namespace lockstep::internal {
 // backward will give it has arrived.
 class BackwardTracker {
  public:
-  BackwardTracker(ModelContext& context, Pager& pager, Reducer& reducer, Ledger& ledger)
-      : context_(context), pager_(pager), reducer_(reducer), ledger_(ledger) {}
+  BackwardTracker(ModelContext& context, Pager& pager, Reducer& reducer, Ledger& ledger,
+                  LocalTensors& local_tensors)
+      : context_(context),
+        pager_(pager),
+        reducer_(reducer),
+        ledger_(ledger),
+        local_tensors_(local_tensors) {}
 
   // Diverts the parameters' gradients here, for as long as `alive` has not expired.
   void tap_parameters(std::weak_ptr<void> alive);
@@ -48,6 +54,7 @@ class BackwardTracker {
   Pager& pager_;
   Reducer& reducer_;
   Ledger& ledger_;
+  LocalTensors& local_tensors_;
   std::weak_ptr<void> alive_;
   std::vector<std::unique_ptr<GradientTap>> taps_;  // By parameter; null for integers.
   std::optional<c10::Stream> stream_;               // The taps'.

@@ -35,7 +35,7 @@ void EmbeddingShortcut::attach_to(const at::Tensor& output) const {
        parameter = parameter_](const at::Tensor& rows) -> at::Tensor {
         const std::shared_ptr<Engine> engine = model.lock();
         if (!engine || gradient_is_observed(engine->layout().parameters[parameter].tensor)) {
-          return rows.to_dense();
+          return rows.to(at_least_float(rows.scalar_type())).to_dense().to(rows.scalar_type());
         }
         const Runtime::Lock lock(engine->runtime());
         engine->tracker().receive_part(parameter, rows);

@@ -49,6 +49,14 @@ void require_same(Runtime& runtime, const char* mistake, const std::vector<std::
   if (!difference.empty()) runtime.monitor().raise(difference);
 }
 
+Ledger::All ledgers_of(Runtime& runtime) {
+  Ledger::All ledgers;
+  for (const auto& [id, participant] : runtime.sequencer().participants()) {
+    if (auto* engine = dynamic_cast<Engine*>(participant.get())) ledgers[id] = &engine->ledger();
+  }
+  return ledgers;
+}
+
 }  // namespace
 
 std::vector<int> all_indices(int count) {
@@ -78,14 +86,13 @@ std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
 
 Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
     : context_(runtime, plan, settings),
-      buffers_(plan.buffers),
-      ignored_(plan.ignored),
+      local_tensors_(runtime, plan),
       names_(plan.names),
       pager_(context_),
       reducer_(context_),
-      ledger_(context_.layout.parameter_count()),
+      ledger_(context_.layout.parameter_count(), [&runtime] { return ledgers_of(runtime); }),
       gradients_(context_, reducer_, ledger_),
-      tracker_(context_, pager_, reducer_, ledger_) {}
+      tracker_(context_, pager_, reducer_, ledger_, local_tensors_) {}
 
 Engine::~Engine() {
   try {
@@ -104,9 +111,15 @@ void Engine::take_over(const std::weak_ptr<Engine>& self) {
   placeholders_ = std::make_unique<Placeholders>(layout(), self, runtime().device());
   take_over_parameters(context_, self);
   pager_.gatherer().end_update();
-  broadcast_buffers(runtime(), buffers_, 0);
+  local_tensors_.start();
   tracker_.tap_parameters(self);
   placeholders_->take_cleared();
+}
+
+std::vector<NamedTensor> Engine::names() const {
+  std::vector<NamedTensor> names;
+  for (const NamedTensor& named : names_) names.push_back(named.now());
+  return names;
 }
 
 ShardStats Engine::stats() const {
@@ -199,6 +212,7 @@ bool Engine::step(const std::vector<int>& parameters, bool update_rounds, Update
   std::vector<int> unreached = all_indices(layout().parameter_count());
   std::erase_if(unreached, [&](int i) { return shares[i].reached; });
   ledger_.clear(unreached);
+  local_tensors_.note_step();
   age_host_cache();
   return !skipped;
 }
@@ -275,7 +289,7 @@ void Engine::catch_up() {
   if (!cleared.empty()) zero_grad(cleared, kUnknownSite);
 }
 
-void Engine::end_join(int last_joiner) { broadcast_buffers(runtime(), buffers_, last_joiner); }
+void Engine::end_join(int last_joiner) { local_tensors_.unify_buffers(last_joiner); }
 
 Meeting Engine::meeting(Call call, std::string arguments, const std::string& description) const {
   return {.host = context_.id,

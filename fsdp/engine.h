@@ -12,6 +12,7 @@
 #include "lockstep/fsdp/backward_tracker.h"
 #include "lockstep/fsdp/gradients.h"
 #include "lockstep/fsdp/ledger.h"
+#include "lockstep/fsdp/local_tensors.h"
 #include "lockstep/fsdp/model_context.h"
 #include "lockstep/fsdp/pager.h"
 #include "lockstep/fsdp/placeholders.h"
@@ -45,9 +46,9 @@ class Engine final : public Participant {
   BackwardTracker& tracker() { return tracker_; }
   Placeholders& placeholders() { return *placeholders_; }
   Gradients& gradients() { return gradients_; }
-  const std::vector<NamedTensor>& buffers() const { return buffers_; }
-  const std::vector<NamedTensor>& ignored() const { return ignored_; }
-  const std::vector<NamedTensor>& names() const { return names_; }
+  LocalTensors& local_tensors() { return local_tensors_; }
+  // Every name of every parameter and buffer. A tied one has several.
+  std::vector<NamedTensor> names() const;
   ShardStats stats() const;
 
   // A parameter's master values, in one dimension. Other ranks serve this, as they do a gather.
@@ -102,8 +103,7 @@ class Engine final : public Participant {
   void store(int index, const Range& range, const at::Tensor& values, const RankSet& active);
 
   ModelContext context_;
-  std::vector<NamedTensor> buffers_;
-  std::vector<NamedTensor> ignored_;
+  LocalTensors local_tensors_;
   std::vector<NamedTensor> names_;
   Pager pager_;
   Reducer reducer_;

@@ -19,6 +19,7 @@
 #include "lockstep/fsdp/pins.h"
 #include "lockstep/fsdp/recorder.h"
 #include "lockstep/fsdp/tensor_arguments.h"
+#include "lockstep/fsdp/write_log.h"
 
 namespace lockstep::internal {
 namespace {
@@ -80,7 +81,7 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
     casts.cast_results(call.results());
   }
   for (const ParameterWrite& write : writes) {
-    write.commit();
+    if (!WriteLog::is_repeating()) write.commit();
     for (c10::IValue& result : call.results()) {
       if (result.isTensor() && result.toTensor().is_same(write.stand_in())) result = write.target();
     }
@@ -180,14 +181,8 @@ void record(const Call& call, const OperatorTraits& traits) {
   }
 }
 
-void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
-  const Call call{op, keys, *stack};
-  const OperatorTraits& traits = traits_of(op);
+void page(const Call& call, const OperatorTraits& traits) {
   const std::span<c10::IValue> arguments = call.arguments();
-  if (is_recording() && !has_paged(arguments)) {
-    record(call, traits);
-    return;
-  }
   switch (traits.kind) {
     case Kind::kSetData:
       check_set_data(arguments[0].toTensor(), arguments[1].toTensor());
@@ -230,6 +225,26 @@ void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* s
       break;
   }
   gather_and_run(call, traits);
+}
+
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  const Call call{op, keys, *stack};
+  const OperatorTraits& traits = traits_of(op);
+  const bool needs_paging = has_paged(call.arguments());
+  if (is_recording() && !needs_paging) {
+    record(call, traits);
+    return;
+  }
+  const Unobserved inner_operators;
+  const auto run = [&] {
+    needs_paging ? page(call, traits) : call.run();
+    return call.results();
+  };
+  if (inner_operators.was_observed()) {
+    WriteLog::observe(traits, call.arguments(), run);
+  } else {
+    run();
+  }
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ std::vector<Ledger::Share> Gradients::settle() {
   std::optional<double> divisor = divide_factor_;
   const std::optional<JoinRules>& join = context_.runtime.sequencer().join();
   if (!divisor && join && join->divide_by_initial_world_size) divisor = context_.runtime.size();
-  return Ledger::settle(std::span(counts).first(ledger_size), divisor);
+  return ledger_.settle(std::span(counts).first(ledger_size), divisor);
 }
 
 std::vector<Gradient> Gradients::of(const std::vector<int>& parameters,
@@ -79,6 +79,9 @@ at::Tensor Gradients::whole(int parameter) {
 void Gradients::clear(const std::vector<int>& parameters) {
   reducer_.clear(parameters);
   ledger_.clear(parameters);
+  if (const std::vector<double> flags = ledger_.gradient_flags(); !flags.empty()) {
+    ledger_.withdraw_from_unreached(context_.runtime.channel().sum(flags, "clearing gradients"));
+  }
 }
 
 at::Tensor Gradients::norm(std::span<const Gradient> gradients) {

@@ -97,6 +97,13 @@ void add_to_buffer(const Layout& layout, std::span<const HeldGradient> held,
   }
 }
 
+bool needs_sums(std::span<const HeldGradient> held) {
+  absl::flat_hash_set<int> seen;
+  return std::ranges::any_of(held, [&](const HeldGradient& one) {
+    return one.gradient.is_sparse() || !seen.insert(one.parameter).second;
+  });
+}
+
 bool can_fragment(const Layout& layout, std::span<const HeldGradient> held) {
   absl::flat_hash_set<int> has_dense;
   return std::ranges::all_of(held, [&](const HeldGradient& one) {

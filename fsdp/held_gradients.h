@@ -33,4 +33,7 @@ struct FragmentedGradients {
 bool can_fragment(const Layout& layout, std::span<const HeldGradient> held);
 FragmentedGradients fragment(const Layout& layout, std::vector<HeldGradient> held);
 
+// Whether any element may have more than one gradient among these.
+bool needs_sums(std::span<const HeldGradient> held);
+
 }  // namespace lockstep::internal

@@ -35,7 +35,7 @@ Flat flat_for(const at::Tensor& tensor, int unit, const MixedPrecisionPolicy& po
   Flat flat{unit, own, own, own, tensor.requires_grad()};
   if (!tensor.is_floating_point()) return flat;
   flat.compute_dtype = policy.param_dtype().value_or(own);
-  flat.reduce_dtype = policy.reduce_dtype().value_or(flat.compute_dtype);
+  flat.reduce_dtype = policy.reduce_dtype().value_or(at_least_float(flat.compute_dtype));
   // Updates smaller than half precision can resolve would otherwise be lost.
   if (flat.trainable && at::isReducedFloatingType(own)) flat.master_dtype = at::kFloat;
   return flat;

@@ -17,6 +17,11 @@
 
 namespace lockstep::internal {
 
+// Sums in half precision stop growing: in bf16, 256 + 1 is 256.
+inline at::ScalarType at_least_float(at::ScalarType dtype) {
+  return at::isReducedFloatingType(dtype) ? at::kFloat : dtype;
+}
+
 // Elements [begin, end) of a flat.
 struct Range {
   std::int64_t begin = 0;

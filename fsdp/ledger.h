@@ -1,21 +1,42 @@
 // What the summed gradients must be divided by. Each rank counts its own backwards, for each
 // parameter since that parameter was cleared, and the counts are added up when it is time to step.
+//
+// A loss may reach one model on some ranks and a second model too on others. The second's gradient
+// is still a mean over all, so each backward is entered in every model's ledger, under its
+// *source*: the model that was given its weight, or that a plain backward reached.
 #pragma once
 
+#include <cstdint>
+#include <functional>
+#include <map>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace lockstep::internal {
 
 class Ledger {
  public:
-  explicit Ledger(int parameters) : entries_(parameters) {}
+  using ModelId = std::uint32_t;
+  using All = std::map<ModelId, Ledger*>;
 
+  // `all` lists the world's ledgers, this one included, and the same ones on every rank.
+  Ledger(int parameters, std::function<All()> all) : reached_(parameters), all_(std::move(all)) {}
+
+  // This model is the source.
   void note_weighted_backward(double weight);
   void note_plain_backward();
-  void note_gradient(int parameter) { entries_[parameter].gradients = 1; }
+  // A weighted backward of `source` has reached this model.
+  void note_reached_by(ModelId source);
+  void note_gradient(int parameter) { reached_[parameter] = true; }
   void clear(std::span<const int> parameters);
+
+  // For each model, whether it has a gradient. Empty if there is no other model.
+  std::vector<double> gradient_flags() const;
+  // This model's backwards have been used or dropped. Given those flags, summed over all ranks,
+  // takes them out of the ledgers of models that they did not reach.
+  void withdraw_from_unreached(std::span<const double> flags) const;
 
   // This rank's counts, to be summed over all ranks element by element.
   std::vector<double> counts() const;
@@ -29,19 +50,23 @@ class Ledger {
   };
   // A Share per parameter, from the summed counts. Plain backwards are divided by `fixed_divisor`,
   // or else by the number of ranks that made one. Throws if both kinds went into one gradient.
-  static std::vector<Share> settle(std::span<const double> totals,
-                                   std::optional<double> fixed_divisor);
+  std::vector<Share> settle(std::span<const double> totals,
+                            std::optional<double> fixed_divisor) const;
 
  private:
-  // But for the weight, each is 0 or 1 on one rank, and so counts ranks once summed.
   struct Entry {
     double weight = 0;
-    double weighted = 0;
-    double plain = 0;
-    double gradients = 0;
+    bool weight_counts = false;  // The source is this model, or has reached it.
+    bool plain = false;
   };
 
-  std::vector<Entry> entries_;
+  ModelId id_among(const All& all) const;
+  std::vector<Entry>& entries_of(ModelId source);
+  void add_counts(std::size_t parameter, const All& all, std::vector<double>& counts) const;
+
+  std::vector<bool> reached_;                      // By parameter.
+  std::map<ModelId, std::vector<Entry>> entries_;  // By source, and by parameter.
+  std::function<All()> all_;
 };
 
 }  // namespace lockstep::internal

@@ -6,13 +6,15 @@
 #include <cstdint>
 #include <memory>
 
+#include "lockstep/collectives/unobserved.h"
+
 namespace lockstep::internal {
 
 class Engine;
 
-// Marks the tensors whose operators Lockstep must see. It lies above Autograd, libtorch itself has
-// no use for it, and views and autograd's saved tensors inherit it.
-inline constexpr c10::DispatchKey kPagingKey = c10::DispatchKey::DeferredInit;
+// Marks the tensors whose operators Lockstep must see. Views and autograd's saved tensors inherit
+// it.
+inline constexpr c10::DispatchKey kPagingKey = kObservingKey;
 
 inline bool is_paged(const at::Tensor& tensor) { return tensor.key_set().has(kPagingKey); }
 

@@ -12,6 +12,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/autograd_bridge.h"
+#include "lockstep/fsdp/write_log.h"
 
 namespace lockstep::internal {
 namespace {
@@ -64,7 +65,7 @@ struct Segment : torch::CustomClassHolder {
   }
 
   // Autograd cannot be given undefined tensors, such as an absent mask, so they are put back here.
-  Tensors call(at::TensorList defined) const {
+  Tensors call(at::TensorList defined, WriteLog& log) const {
     Tensors inputs;
     const auto* next = defined.begin();
     for (const bool present : is_defined) inputs.push_back(present ? *next++ : at::Tensor());
@@ -74,22 +75,24 @@ struct Segment : torch::CustomClassHolder {
       at::autocast::set_autocast_cache_enabled(cached);
     };
     at::autocast::set_autocast_cache_enabled(false);
+    const WriteLog::Scope logged(log);
     return function(inputs);
   }
 
-  Tensors call_as_before(const Tensors& defined) const {
+  Tensors call_as_before(const Tensors& defined, WriteLog& log) const {
     std::vector<DeviceState> now;
     for (const DeviceState& state : states) now.emplace_back(state.device());
     const absl::Cleanup restore = [&] { std::ranges::for_each(now, &DeviceState::restore); };
     std::ranges::for_each(states, &DeviceState::restore);
     const c10::AutoGradMode with_grad(true);
     const internal::RecomputationScope recomputing;
-    return call(defined);
+    return call(defined, log);
   }
 
   TensorsFunction function;
   std::vector<bool> is_defined;
   std::vector<DeviceState> states;
+  WriteLog writes;  // Of the first call.
 };
 
 struct Recompute : autograd::Function<Recompute> {
@@ -106,11 +109,11 @@ struct Recompute : autograd::Function<Recompute> {
       return sum;
     };
     const std::int64_t before = versions();
-    Tensors outputs = segment->call(inputs);
+    Tensors outputs = segment->call(inputs, segment->writes);
     if (versions() != before) {
       throw Error(
-          "a function given to lockstep::recompute changed an input in place, which would happen "
-          "twice");
+          "a function given to lockstep::recompute changed an input in place, so that it cannot "
+          "be run again");
     }
     return outputs;
   }
@@ -123,8 +126,17 @@ struct Recompute : autograd::Function<Recompute> {
     }
     Tensors inputs = context->get_saved_variables();
     for (at::Tensor& input : inputs) input = input.detach().requires_grad_(input.requires_grad());
-    const auto& segment = static_cast<const Segment&>(*context->saved_data["segment"].toCapsule());
-    const Tensors outputs = segment.call_as_before(inputs);
+    auto& segment = static_cast<Segment&>(*context->saved_data["segment"].toCapsule());
+    WriteLog repeated = segment.writes.rewind();
+    // Not before the backward, which may read what the function wrote.
+    const absl::Cleanup undo = [&] { repeated.undo(); };
+    Tensors outputs = segment.call_as_before(inputs, repeated);
+    // It has then read old values where the first call read new ones.
+    while (segment.writes.forget_skipped_by(repeated)) {
+      repeated.undo();
+      repeated = segment.writes.rewind();
+      outputs = segment.call_as_before(inputs, repeated);
+    }
     if (outputs.size() != output_gradients.size()) {
       throw Error(
           "a function given to lockstep::recompute returned another number of tensors the second "

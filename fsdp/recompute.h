@@ -30,9 +30,10 @@ TensorsFunction taking_a_list(Function function, std::index_sequence<kIndices...
 /// Not collective, and it works without a sharded model too.
 ///
 /// `function` is kept until then, so it must not capture anything shorter-lived by reference. Pass
-/// in every activation that it uses; parameters it may simply use. Its side effects happen twice,
-/// and gradients pass through it only in a plain backward(), not in autograd::grad or with
-/// create_graph. It must not change an input in place.
+/// in every activation that it uses; parameters it may simply use. What it writes to tensors in
+/// place, such as BatchNorm's statistics, changes once, but it must not change an input. Its C++
+/// statements do run twice. Gradients pass through it only in a plain backward(), not in
+/// autograd::grad or with create_graph.
 template <typename Function>  // Asking whether a ModuleHolder is a std::function does not compile.
 std::vector<at::Tensor> recompute(Function function, const std::vector<at::Tensor>& inputs) {
   return internal::recompute_list(std::move(function), inputs);

@@ -59,11 +59,20 @@ void Reducer::hold(int parameter, const at::Tensor& gradient) {
       {parameter, is_shared(gradient) ? gradient.clone() : gradient});
 }
 
-void Reducer::stage(int flat) {
+void Reducer::hold_back(int flat) {
+  stage(flat, at_least_float(context_.layout.flats[flat].reduce_dtype));
+}
+
+void Reducer::stage_to_send(int flat) {
+  const at::ScalarType dtype = context_.layout.flats[flat].reduce_dtype;
+  stage(flat, needs_sums(flats_[flat].held) ? at_least_float(dtype) : dtype);
+}
+
+void Reducer::stage(int flat, at::ScalarType dtype) {
   FlatState& state = flats_[flat];
   if (state.held.empty()) return;
   const bool is_new = !state.staged.defined();
-  if (is_new) state.staged = acquire_staging(flat);
+  if (is_new) state.staged = acquire_staging(flat, dtype);
   const std::vector<HeldGradient> held = std::exchange(state.held, {});
   context_.streams.run(Stream::kCompute, "stage", {.writes = {state.staged}},
                        [&] { add_to_buffer(context_.layout, held, state.staged, is_new); });
@@ -71,7 +80,7 @@ void Reducer::stage(int flat) {
 }
 
 void Reducer::request_reduce(int flat, Reach reach) {
-  if (!can_lend(flat)) stage(flat);
+  if (!can_lend(flat)) stage_to_send(flat);
   if (context_.replica_group.size() == 1) reach = Reach::kEveryRank;
   const Action action = reach == Reach::kEveryRank ? Action::kReduce : Action::kReduceWithinReplica;
   const int unit = context_.layout.flats[flat].unit;
@@ -84,13 +93,23 @@ void Reducer::reduce(int flat, Reach reach) {
     lend(flat, fragment(context_.layout, std::exchange(flats_[flat].held, {})));
     return;
   }
-  stage(flat);
+  stage_to_send(flat);
   if (!has_unreduced(flat)) {
     serve(flat, reach);
     return;
   }
   for (const int parameter : context_.layout.flats[flat].parameters) is_staged_[parameter] = false;
-  launch(flat, std::exchange(flats_[flat].staged, {}), reach);
+  launch(flat, in_reduce_dtype(flat, std::exchange(flats_[flat].staged, {})), reach);
+}
+
+at::Tensor Reducer::in_reduce_dtype(int flat, const at::Tensor& staged) {
+  const at::ScalarType dtype = context_.layout.flats[flat].reduce_dtype;
+  if (staged.scalar_type() == dtype) return staged;
+  at::Tensor narrow = acquire_staging(flat, dtype);
+  context_.streams.run(Stream::kCompute, "round", {.reads = {staged}, .writes = {narrow}},
+                       [&] { kernels::cast(narrow, staged); });
+  context_.pool.release(staged, Stream::kCompute, context_.streams.record(Stream::kCompute));
+  return narrow;
 }
 
 void Reducer::serve(int flat, Reach reach) {
@@ -98,7 +117,7 @@ void Reducer::serve(int flat, Reach reach) {
     lend(flat, {});
     return;
   }
-  const at::Tensor zeros = acquire_staging(flat);
+  const at::Tensor zeros = acquire_staging(flat, context_.layout.flats[flat].reduce_dtype);
   zero(zeros);
   launch(flat, zeros, reach);
 }
@@ -193,7 +212,7 @@ std::int64_t Reducer::unreduced_bytes() const {
   std::int64_t bytes = 0;
   for (int index = 0; index < context_.layout.flat_count(); ++index) {
     const Flat& flat = context_.layout.flats[index];
-    if (has_unreduced(index)) bytes += flat.bytes(flat.reduce_dtype);
+    if (has_unreduced(index)) bytes += flat.bytes(at_least_float(flat.reduce_dtype));
   }
   return bytes;
 }
@@ -246,9 +265,8 @@ void Reducer::prepare_sum(int index) {
   context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
 }
 
-at::Tensor Reducer::acquire_staging(int flat) {
-  const Flat& shape = context_.layout.flats[flat];
-  return context_.pool.acquire(shape.numel, shape.reduce_dtype, Stream::kCompute);
+at::Tensor Reducer::acquire_staging(int flat, at::ScalarType dtype) {
+  return context_.pool.acquire(context_.layout.flats[flat].numel, dtype, Stream::kCompute);
 }
 
 void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {

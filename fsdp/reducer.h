@@ -18,7 +18,8 @@ class Reducer {
   explicit Reducer(ModelContext& context);
 
   void hold(int parameter, const at::Tensor& gradient);
-  void stage(int flat);
+  // Stages what is held for a flat, for later backwards to add to.
+  void hold_back(int flat);
   bool has_unreduced(int flat) const {
     return flats_[flat].staged.defined() || !flats_[flat].held.empty();
   }
@@ -69,7 +70,11 @@ class Reducer {
   void recall_lent();
   // Before a reduce into a flat's sum.
   void prepare_sum(int index);
-  at::Tensor acquire_staging(int flat);
+  void stage_to_send(int flat);
+  // `dtype` is for a new buffer.
+  void stage(int flat, at::ScalarType dtype);
+  at::Tensor acquire_staging(int flat, at::ScalarType dtype);
+  at::Tensor in_reduce_dtype(int flat, const at::Tensor& staged);
   void launch(int index, const at::Tensor& whole, Reach reach);
   // Runs `reduce` on the reduce stream, and then puts `result` into the sum, or adds it.
   void run_into_sum(const char* label, const at::Tensor& buffer, Streams::Task reduce,

@@ -1,3 +1,4 @@
+#include <ATen/ops/empty.h>
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/codegen/fuser/interface.h>
 
@@ -14,7 +15,11 @@ ModuleNode visit(const std::string& path, const torch::jit::Module& module) {
     node.parameters.push_back({join_path(path, own.name), own.value});
   }
   for (const auto& own : module.named_buffers(/*recurse=*/false)) {
-    node.buffers.push_back({join_path(path, own.name), own.value});
+    const auto look_up = [module, name = own.name] {
+      const c10::IValue value = module.attr(name);
+      return value.isTensor() ? value.toTensor() : at::empty({0});  // It may be set to None.
+    };
+    node.buffers.push_back({join_path(path, own.name), own.value, look_up});
   }
   for (const auto& child : module.named_children()) {
     node.children.push_back(visit(join_path(path, child.name), child.value));

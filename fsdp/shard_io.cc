@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty.h>
 
-#include "lockstep/collectives/control/wire.h"
 #include "lockstep/fsdp/recorder.h"
 #include "lockstep/kernels/kernels.h"
 #include "lockstep/offload/memory.h"
@@ -100,35 +99,6 @@ void broadcast(Runtime& runtime, const at::Tensor& tensor, int root) {
                       [&world = runtime.transport(), tensor, root](Stream stream) {
                         world.broadcast(stream, tensor.view(-1), root);
                       });
-}
-
-void broadcast_buffers(Runtime& runtime, const std::vector<NamedTensor>& buffers, int root) {
-  if (buffers.empty()) return;
-  std::vector<std::vector<std::int64_t>> shapes;
-  std::vector<at::ScalarType> dtypes;
-  for (const NamedTensor& buffer : buffers) {
-    shapes.push_back(buffer.tensor.sizes().vec());
-    dtypes.push_back(buffer.tensor.scalar_type());
-  }
-  const bool is_root = runtime.rank() == root;
-  const std::string theirs =
-      runtime.channel().any(is_root ? encode(shapes, dtypes) : "", "buffers");
-  WireReader(theirs).read(shapes, dtypes);
-
-  for (std::size_t i = 0; i < buffers.size(); ++i) {
-    const at::Tensor& buffer = buffers[i].tensor;
-    const at::Tensor values = at::empty(shapes[i], at::dtype(dtypes[i]).device(runtime.device()));
-    if (is_root) values.copy_(buffer);
-    broadcast(runtime, values, root);
-    const bool fits = buffer.sizes() == values.sizes() && buffer.dtype() == values.dtype() &&
-                      buffer.device() == values.device() && buffer.is_non_overlapping_and_dense();
-    // In place where possible, as the module may hold views of the buffer.
-    if (fits) {
-      buffer.copy_(values);
-    } else {
-      buffer.set_data(values);
-    }
-  }
 }
 
 }  // namespace lockstep::internal

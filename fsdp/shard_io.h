@@ -30,7 +30,4 @@ at::Tensor assemble(ModelContext& context, const Flat& flat, const Slab& mine, c
 // Overwrites a contiguous tensor on the world's device with that of rank `root`.
 void broadcast(Runtime& runtime, const at::Tensor& tensor, int root);
 
-// Gives every rank the buffers of rank `root`, whatever sizes its own have taken on.
-void broadcast_buffers(Runtime& runtime, const std::vector<NamedTensor>& buffers, int root);
-
 }  // namespace lockstep::internal

@@ -39,7 +39,8 @@ enum class Strategy : std::uint8_t {
 struct MixedPrecisionPolicy {
   /// Of the gathered parameters, and so of the module's own from now on. By default, as they are.
   TORCH_ARG(std::optional<c10::ScalarType>, param_dtype) = std::nullopt;
-  /// Of gradients while they are accumulated whole and reduced. By default, `param_dtype`.
+  /// Of gradients while they are summed over ranks. By default float, or double if `param_dtype`
+  /// is. Sums over backwards are never made in half precision.
   TORCH_ARG(std::optional<c10::ScalarType>, reduce_dtype) = std::nullopt;
   /// Of the results of operators that use the unit's parameters. By default, as they come.
   TORCH_ARG(std::optional<c10::ScalarType>, output_dtype) = std::nullopt;

@@ -1,6 +1,8 @@
 #include "lockstep/fsdp/sharded_model.h"
 
+#include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <set>
 #include <utility>
@@ -57,9 +59,9 @@ std::vector<std::pair<at::Tensor, at::Tensor>> pair_up(
     const std::vector<internal::NamedTensor>& sources,
     const std::vector<internal::NamedTensor>& targets) {
   std::map<std::string, at::Tensor> by_name;
-  for (const auto& [name, tensor] : targets) by_name.emplace(name, tensor);
+  for (const auto& target : targets) by_name.emplace(target.name, target.tensor);
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
-  for (const auto& [name, source] : sources) {
+  for (const auto& [name, source, look_up] : sources) {
     const at::Tensor& target = by_name[name];
     if (!target.defined() || target.sizes() != source.sizes() || internal::is_paged(target)) {
       throw Error(c10::str("snapshot_into needs an unsharded module with '", name, "' of shape ",
@@ -106,12 +108,12 @@ void ShardedModel::backward(const at::Tensor& loss, double weight) const {
     const Runtime::Lock lock = runtime.enter();
     runtime.sequencer().catch_up();
     engine_->ledger().note_weighted_backward(weight);
-    runtime.weighted_backward() = {engine_->context().id, weight};
+    runtime.weighted_caller() = engine_->context().id;
   }
   // Autograd's threads take the lock, so it is not held meanwhile.
   const absl::Cleanup reset = [&] {
     const Runtime::Lock lock(runtime);
-    runtime.weighted_backward().reset();
+    runtime.weighted_caller().reset();
   };
   if (loss.requires_grad()) loss.backward();
 }
@@ -218,14 +220,13 @@ void ShardedModel::snapshot_into(torch::nn::Module& plain) const {
   std::vector<internal::NamedTensor> own;
   for (const auto& parameter : engine_->layout().parameters)
     own.push_back({parameter.name, parameter.tensor});
-  const auto sharded = pair_up(own, internal::parameters_of(plain));
-  const auto ignored = pair_up(engine_->ignored(), internal::parameters_of(plain));
-  const auto buffers = pair_up(engine_->buffers(), internal::buffers_of(plain));
+  std::vector<internal::NamedTensor> targets = internal::parameters_of(plain);
+  std::ranges::move(internal::buffers_of(plain), std::back_inserter(targets));
+  const auto sharded = pair_up(own, targets);
+  const auto local = pair_up(engine_->local_tensors().list(), targets);
   const c10::AutoGradMode no_grad(false);
   for (const auto& [source, target] : sharded) target.copy_(full_parameter(source));
-  for (const auto& pairs : {ignored, buffers}) {
-    for (const auto& [source, target] : pairs) target.copy_(source);
-  }
+  for (const auto& [source, target] : local) target.copy_(source);
 }
 
 std::vector<at::Tensor> ShardedModel::parameters() const {

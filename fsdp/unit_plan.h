@@ -10,6 +10,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,10 @@ namespace lockstep::internal {
 struct NamedTensor {
   std::string name;
   at::Tensor tensor;
+  // Set if the module may bind the name to another tensor, as TorchScript can a buffer's.
+  std::function<at::Tensor()> look_up{};
+
+  NamedTensor now() const { return {name, look_up ? look_up() : tensor, look_up}; }
 };
 
 // A module of any kind, reduced to what sharding needs. A module that is registered in two places

@@ -9,9 +9,14 @@
 #include <optional>
 #include <vector>
 
+#include "lockstep/collectives/call_site.h"
 #include "lockstep/collectives/world.h"
 
 namespace lockstep {
+
+namespace internal {
+struct SamplerState;
+}  // namespace internal
 
 struct SamplerOptions {
   TORCH_ARG(bool, shuffle) = true;
@@ -34,15 +39,18 @@ struct SamplerPosition {
 /// communicates.
 class DistributedSampler : public torch::data::samplers::Sampler<> {
  public:
+  /// The size and the options must be the same on every rank. If not, next() throws once the ranks
+  /// have made a collective call.
   DistributedSampler(std::size_t dataset_size, const World& world,
-                     const SamplerOptions& options = {});
+                     const SamplerOptions& options = {}, CallSite site = CallSite::current());
 
   std::size_t dataset_size() const;
   const SamplerOptions& options() const;
 
   /// Where all ranks stand once each has trained `batches` batches of the current pass, or has run
   /// out. A loader's workers read ahead, so only the training loop knows that number. Resume every
-  /// rank from rank 0's position: it is the last to run out.
+  /// rank from rank 0's position: it is the last to run out. Throws if ranks have different batch
+  /// sizes, which only a Checkpointer can resume.
   SamplerPosition position_after(std::size_t batches) const;
   /// Makes the next pass start at `position`.
   void seek(SamplerPosition position);
@@ -55,8 +63,9 @@ class DistributedSampler : public torch::data::samplers::Sampler<> {
   void load(torch::serialize::InputArchive& archive) override;
 
  private:
-  struct State;
-  std::shared_ptr<State> state_;
+  friend struct internal::SamplerState;
+
+  std::shared_ptr<internal::SamplerState> state_;
 };
 
 }  // namespace lockstep

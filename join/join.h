@@ -75,9 +75,9 @@ class Join {
   /// Communicates nothing. If finish() was not called it fails the world, so that peers throw.
   ~Join();
 
-  /// Collective. Serves the active ranks until all have joined, gives every sharded model the last
-  /// joiner's buffers, and runs the post hooks in list order. Returns the last rank to join; if
-  /// several were last, the highest. A disabled Join returns size() - 1 at once. A second call
+  /// Collective. Serves the active ranks until all have joined, gives all ranks the buffers of the
+  /// one that trained last, and runs the post hooks in list order. Returns the last rank to join;
+  /// if several were last, the highest. A disabled Join returns size() - 1 at once. A second call
   /// throws.
   int finish(CallSite site = CallSite::current());
 

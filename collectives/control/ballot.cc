@@ -46,12 +46,22 @@ Ballot merge(Ballot a, const Ballot& b) {
   std::vector<ParticipantId> released;
   std::ranges::set_intersection(a.released, b.released, std::back_inserter(released));
   a.released = std::move(released);
+  for (const Spread& spread : b.spreads) {
+    const auto place = std::ranges::lower_bound(a.spreads, spread.key, {}, &Spread::key);
+    if (place == a.spreads.end() || place->key != spread.key) {
+      a.spreads.insert(place, spread);
+    } else {
+      *place = {spread.key, std::min(place->least, spread.least),
+                std::max(place->most, spread.most)};
+    }
+  }
   return a;
 }
 
 std::string encode_ballot(const Ballot& ballot) {
   if (ballot.request) return encode(true, *ballot.request);
-  std::string bytes = encode(false, ballot.last_arrival, ballot.released, ballot.parties.size());
+  std::string bytes =
+      encode(false, ballot.last_arrival, ballot.released, ballot.spreads, ballot.parties.size());
   for (const auto& [stance, meeting, site, ranks] : ballot.parties) {
     bytes += encode(stance, meeting.host, meeting.kind, meeting.arguments, meeting.description,
                     meeting.advice, meeting.needs_everyone, site, ranks.words);
@@ -63,7 +73,7 @@ Ballot decode_ballot(std::string_view bytes) {
   WireReader reader(bytes);
   if (reader.next<bool>()) return {.request = reader.next<Request>()};
   Ballot ballot;
-  reader.read(ballot.last_arrival, ballot.released);
+  reader.read(ballot.last_arrival, ballot.released, ballot.spreads);
   for (auto count = reader.next<std::size_t>(); count > 0; --count) {
     auto& [stance, meeting, site, ranks] = ballot.parties.emplace_back();
     reader.read(stance, meeting.host, meeting.kind, meeting.arguments, meeting.description,

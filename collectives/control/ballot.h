@@ -76,12 +76,27 @@ struct Arrival {
   auto operator<=>(const Arrival&) const = default;
 };
 
+// The range of a value over the ranks that have it.
+struct Spread {
+  struct Key {
+    std::uint64_t topic = 0;
+    std::uint64_t index = 0;
+
+    auto operator<=>(const Key&) const = default;
+  };
+
+  Key key;
+  std::uint64_t least = 0;
+  std::uint64_t most = 0;
+};
+
 // Either a request or, if no rank has one, everything else.
 struct Ballot {
   std::optional<Request> request{};
   std::vector<Party> parties{};
   Arrival last_arrival{};
   std::vector<ParticipantId> released{};  // Ascending. No rank will use these again.
+  std::vector<Spread> spreads{};
 };
 
 Ballot merge(Ballot a, const Ballot& b);

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
+#include "lockstep/collectives/control/progress.h"
 #include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/error.h"
 
@@ -111,6 +112,7 @@ void Monitor::stop_waking() {
 }
 
 void Monitor::note(std::string operation) {
+  report_progress();
   const std::scoped_lock lock(mutex_);
   if (history_.size() == kHistoryLength) history_.pop_front();
   history_.push_back(std::move(operation));
@@ -170,7 +172,10 @@ void Monitor::tick(Clock::duration elapsed) {
   }
   const std::scoped_lock lock(mutex_);
   if (provisional_until_ && Clock::now() > *provisional_until_) publish_provisional();
-  if (!failed()) spread(Signal::kHeartbeat, "");
+  if (failed()) return;
+  spread(Signal::kHeartbeat, "");
+  // Another host may be saving, and this wait has a time-out of its own.
+  if (waiting_ > 0) report_progress();
 }
 
 void Monitor::record_failure(const std::string& reason, const Neighbour* source, bool provisional) {

@@ -109,11 +109,13 @@ Verdict Sequencer::wait_at(Party party, Arrival& arrival) {
       absl::StrCat(party.meeting.description, party.site.empty() ? "" : " at ", party.site);
   const Ballot mine{.parties = {std::move(party)},
                     .last_arrival = arrival,
-                    .released = {released_.begin(), released_.end()}};
+                    .released = {released_.begin(), released_.end()},
+                    .spreads = comparisons_.own()};
   Ballot all = vote(mine, purpose);
   for (; all.request; all = vote(mine, purpose)) serve(*all.request);
 
   arrival = all.last_arrival;
+  comparisons_.learn(all.spreads);
   for (const ParticipantId id : all.released) {
     participants_.erase(id);
     released_.erase(id);

@@ -18,6 +18,7 @@
 #include "lockstep/collectives/call_site.h"
 #include "lockstep/collectives/control/ballot.h"
 #include "lockstep/collectives/control/channel.h"
+#include "lockstep/collectives/control/comparisons.h"
 #include "lockstep/collectives/control/monitor.h"
 
 namespace lockstep::internal {
@@ -67,6 +68,9 @@ class Sequencer {
   }
   // Throws if this rank has dropped it.
   std::shared_ptr<Participant> find(ParticipantId id, const std::string& needed_for);
+  const std::map<ParticipantId, std::shared_ptr<Participant>>& participants() const {
+    return participants_;
+  }
   // This rank is done with the participant. It goes on serving until all ranks have said so.
   void release(ParticipantId id) { released_.insert(id); }
   // Drops the participant at once. A meeting that it would have to attend fails the world.
@@ -84,6 +88,8 @@ class Sequencer {
   void catch_up();
   // Notes that an autograd graph task has ended. Several models may report the same one.
   void count_backward(std::int64_t task);
+
+  Comparisons& comparisons() { return comparisons_; }
 
   void begin_join(JoinRules rules) { join_ = rules; }
   const std::optional<JoinRules>& join() const { return join_; }
@@ -104,6 +110,7 @@ class Sequencer {
   Monitor& monitor_;
   std::map<ParticipantId, std::shared_ptr<Participant>> participants_;
   std::set<ParticipantId> released_;
+  Comparisons comparisons_;
   ParticipantId next_id_ = 1;
   std::optional<JoinRules> join_;
   std::uint32_t backwards_ = 0;

@@ -41,28 +41,15 @@ class Socket {
 
 class Listener {
  public:
-  // `address` is numeric, or empty for every interface. Port 0 picks a free one. Throws on failure.
+  // `address` is numeric. Port 0 picks a free one. Throws on failure.
   Listener(const std::string& address, int port);
 
   std::optional<Socket> accept(Deadline deadline) const;
   int port() const;
-  int release() { return fd_.release(); }
+  int fd() const { return fd_.get(); }
 
  private:
   FileDescriptor fd_;
 };
-
-// The numeric address of `host`, IPv4 if it has one. Throws if it does not resolve.
-std::string resolve(const std::string& host);
-
-// The numeric address of this host's interface towards `host`. Sends nothing.
-std::string address_towards(const std::string& host);
-
-// The same, of an interface such as eth0. Throws, listing the interfaces, if it has none.
-std::string address_of_interface(const std::string& name);
-
-// Of a numeric address.
-bool is_loopback(const std::string& address);
-std::string host_name();
 
 }  // namespace lockstep::internal

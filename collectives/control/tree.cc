@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/lobby.h"
 #include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/error.h"
 
@@ -15,9 +16,6 @@ namespace {
 
 constexpr char kNetworkAdvice[] =
     ". Allow TCP between the hosts, or choose the interface with GLOO_SOCKET_IFNAME";
-
-// How long a stray connection, such as a port scanner's, can hold up the real ones.
-constexpr auto kGreetingTime = std::chrono::seconds(5);
 
 enum class Purpose : std::uint32_t { kRounds, kMonitoring };
 
@@ -61,18 +59,19 @@ Trees connect_trees(int rank, int size, const std::string& address, const Direct
   }
   if (!listener) return trees;
 
+  Lobby lobby(std::move(*listener));
   std::map<std::string, Socket> arrived;
   const auto await = [&](int child, Purpose purpose) {
     const std::string expected = greeting(token, child, purpose);
     while (!arrived.contains(expected)) {
-      std::optional<Socket> socket = listener->accept(deadline);
-      if (!socket) {
+      std::optional<Lobby::Visitor> visitor = lobby.next(deadline);
+      if (!visitor) {
         throw Error(absl::StrCat("rank ", child, " did not connect to rank ", rank, " at ", address,
                                  kNetworkAdvice));
       }
-      std::string message;
-      if (socket->receive(message, Clock::now() + kGreetingTime) == IoStatus::kOk) {
-        arrived.emplace(std::move(message), std::move(*socket));
+      // Only the job's ranks know the token.
+      if (visitor->message.starts_with(encode(token))) {
+        arrived.emplace(std::move(visitor->message), std::move(visitor->socket));
       }
     }
     return Link{child, std::move(arrived.at(expected))};

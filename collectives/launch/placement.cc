@@ -5,10 +5,13 @@
 #include <cstdlib>
 #include <limits>
 #include <optional>
+#include <utility>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/socket.h"
+#include "absl/strings/str_join.h"
+#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/slurm.h"
 
@@ -18,6 +21,7 @@ namespace {
 constexpr int kAny = std::numeric_limits<int>::max();
 constexpr int kMaxRanks = 1 << 20;
 constexpr int kMaxPort = 65535;
+constexpr std::size_t kLongestJobName = 1000;
 constexpr char kSetAll[] =
     " is not set. Set all of RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT, or start the program "
     "with `lockstep run`";
@@ -103,15 +107,41 @@ std::string master_address(const Variables& variables, const Placement& placemen
       "mpirun does not say where rank 0 is: give it `-x MASTER_ADDR=HOST`, with its first host");
 }
 
-std::string job_name(const Variables& variables) {
+std::string job_name(const Variables& variables, bool has_port) {
+  if (const auto given = text_variable("LOCKSTEP_JOB")) return *given;
   if (&variables == &kOpenMpi) {
     return absl::StrCat("mpirun ", text_variable("PMIX_NAMESPACE").value_or(""), " ",
                         text_variable("OMPI_MCA_ess_base_jobid").value_or(""));
   }
-  const auto job = text_variable("SLURM_JOB_ID");
-  const auto step = text_variable("SLURM_STEP_ID");
-  if (!job || !step) throw Error(absl::StrCat("MASTER_PORT", kSetAll));
-  return absl::StrCat("Slurm step ", *job, ".", *step);
+  std::vector<std::string> parts;
+  if (const auto job = text_variable("SLURM_JOB_ID")) {
+    // With a port, each node's launcher may be in a step of its own.
+    const auto step = text_variable("SLURM_STEP_ID");
+    const bool is_one_step = step && (&variables == &kSlurm || !has_port);
+    parts.push_back(is_one_step ? absl::StrCat("Slurm step ", *job, ".", *step)
+                                : absl::StrCat("Slurm job ", *job));
+  }
+  if (const auto run = text_variable("TORCHELASTIC_RUN_ID"); run && *run != "none") {
+    parts.push_back("torchrun " + *run);
+  }
+  return absl::StrJoin(parts, ", ");
+}
+
+void find_job_and_port(const Variables& variables, Placement& placement) {
+  placement.master_port = number_variable("MASTER_PORT", 1, kMaxPort).value_or(0);
+  placement.job = job_name(variables, placement.master_port != 0);
+  if (placement.job.size() > kLongestJobName) {
+    throw Error(absl::StrCat("a job's name can have ", kLongestJobName,
+                             " bytes at most. Set a shorter LOCKSTEP_JOB"));
+  }
+  if (placement.master_port == 0 && placement.job.empty()) {
+    throw Error(absl::StrCat("MASTER_PORT", kSetAll));
+  }
+  // torchrun's own store has that port then, and would let anyone in.
+  if (text_variable("TORCHELASTIC_USE_AGENT_STORE") == "True") {
+    absl::StrAppend(&placement.job, placement.job.empty() ? "torchrun" : "", " at port ",
+                    std::exchange(placement.master_port, 0));
+  }
 }
 
 void check_not_one_per_pod(const Placement& placement) {
@@ -152,9 +182,7 @@ Placement placement_from_environment() {
   if (placement.size == 1) return placement;
   check_not_one_per_pod(placement);
   placement.master_address = master_address(*variables, placement);
-  placement.master_port = number_variable("MASTER_PORT", 1, kMaxPort).value_or(0);
-  if (placement.master_port == 0) placement.job = job_name(*variables);
-  placement.launcher_hosts_store = text_variable("TORCHELASTIC_USE_AGENT_STORE") == "True";
+  find_job_and_port(*variables, placement);
   placement.is_restart = text_variable("LOCKSTEP_RESTART_COUNT").value_or("0") != "0" ||
                          text_variable("TORCHELASTIC_RESTART_COUNT").value_or("0") != "0";
   placement.names_come_late = text_variable("KUBERNETES_SERVICE_HOST").has_value();

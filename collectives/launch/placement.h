@@ -11,11 +11,10 @@ struct Placement {
   int local_rank = -1;  // -1 if the launcher does not say.
   int local_size = -1;
   std::string master_address{};
-  // With 0, the ranks find each other's port by `job`.
+  // With 0, the port follows from `job`.
   int master_port = 0;
+  // What tells this job from others, or empty if nothing does.
   std::string job{};
-  // torchrun's agent runs the store itself, and rank 0 is a client like the others.
-  bool launcher_hosts_store = false;
   // Ranks of an earlier attempt may still be at the master's port.
   bool is_restart = false;
   // A pod's name does not resolve until the pod is up.

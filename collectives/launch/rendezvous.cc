@@ -1,24 +1,35 @@
 #include "lockstep/collectives/launch/rendezvous.h"
 
 #include <algorithm>
+#include <future>
+#include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <utility>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/control/monitor.h"
 #include "lockstep/collectives/control/rank_set.h"
 #include "lockstep/collectives/control/wire.h"
-#include "lockstep/collectives/launch/store.h"
+#include "lockstep/collectives/error.h"
+#include "lockstep/collectives/launch/master.h"
 
 namespace lockstep::internal {
 namespace {
 
 using std::chrono::milliseconds;
 
+// How long a rank that is about to fail spends on letting the others know why.
+constexpr milliseconds kCourtesyTime{3000};
+constexpr milliseconds kPollInterval{5};
+constexpr milliseconds kRetryInterval{250};
+
 // The store's keys.
 constexpr const char* kArrivals = "arrivals";
 constexpr const char* kProblem = "problem";
-constexpr const char* kMasterFromOutside = "master";
+constexpr const char* kOutcome = "outcome";  // Of the roll call.
 constexpr const char* kInformed = "informed";
 std::string key(const char* topic, int rank) { return absl::StrCat(topic, "/", rank); }
 
@@ -27,18 +38,55 @@ struct Patience {
   Deadline deadline = Clock::now() + timeout;
 };
 
+void poll_until(Deadline deadline, absl::FunctionRef<bool()> done) {
+  while (!done() && Clock::now() <= deadline) std::this_thread::sleep_for(kPollInterval);
+}
+
+// A host program's store may wait without limit. If the time runs out, the thread that runs `work`
+// is left behind, so `work` must own all that it uses.
+template <typename Work>
+auto run_within(Deadline deadline, const std::string& otherwise, Work work) {
+  std::packaged_task task(std::move(work));
+  auto result = task.get_future();
+  std::thread thread(std::move(task));
+  if (result.wait_until(deadline) == std::future_status::timeout) {
+    thread.detach();
+    throw Error(otherwise);
+  }
+  thread.join();
+  return result.get();
+}
+
 // Tries to spare the other ranks their time-out.
 [[noreturn]] void fail_outside_world(const Placement& placement) {
   std::string problem =
       absl::StrCat("RANK is ", placement.rank, ", which is outside a world of size ",
                    placement.size, " (WORLD_SIZE)");
   try {
-    if (placement.size > 1)
-      set(*open_store(placement, Clock::now() + kCourtesyTime).store, kProblem, problem);
+    if (placement.size > 1) {
+      const StorePtr store = reach_master(placement, Clock::now() + kCourtesyTime).store;
+      store->setTimeout(kCourtesyTime);
+      store->set(kProblem, problem);
+    }
   } catch (const std::exception&) {
     problem += "; rank 0 could not be told";
   }
   throw Error(problem);
+}
+
+// One host may restart its ranks while another's old rank 0 is still telling of its failure.
+Master reach_new_master(const Placement& placement, Patience patience) {
+  do {
+    Master master = reach_master(placement, patience.deadline);
+    master.store->setTimeout(patience.timeout + kCourtesyTime);
+    try {
+      if (!placement.is_restart || !master.store->check({kOutcome})) return master;
+    } catch (const c10::DistError&) {  // NOLINT(bugprone-empty-catch)
+      // It has just gone.
+    }
+    std::this_thread::sleep_for(kRetryInterval);
+  } while (Clock::now() < patience.deadline);
+  throw Error("rank 0 did not arrive: it has not been restarted");
 }
 
 // Rank 0's side of the roll call. Returns what is wrong, or nothing and every rank's host.
@@ -46,11 +94,11 @@ std::string call_roll(c10d::Store& store, int size, Patience patience,
                       std::vector<std::string>& hosts) {
   poll_until(patience.deadline,
              [&] { return store.check({kProblem}) || store.add(kArrivals, 0) >= size; });
-  if (store.check({kProblem})) return get(store, kProblem);
+  if (store.check({kProblem})) return store.get_to_str(kProblem);
   RankSet missing;
   for (int rank = 0; rank < size; ++rank) {
     if (store.check({key("host", rank)})) {
-      hosts.push_back(get(store, key("host", rank)));
+      hosts.push_back(store.get_to_str(key("host", rank)));
     } else {
       missing.insert(RankSet::of(rank));
     }
@@ -60,40 +108,41 @@ std::string call_roll(c10d::Store& store, int size, Patience patience,
 }
 
 void answer_roll(c10d::Store& store, const Placement& placement) {
-  if (placement.rank == 0) set(store, "size", std::to_string(placement.size));
-  if (const std::string size = get(store, "size"); size != std::to_string(placement.size)) {
-    set(store, kProblem,
-        absl::StrCat("WORLD_SIZE is ", size, " on rank 0 but ", placement.size, " on rank ",
-                     placement.rank));
+  if (placement.rank == 0) store.set("size", std::to_string(placement.size));
+  if (const std::string size = store.get_to_str("size"); size != std::to_string(placement.size)) {
+    store.set(kProblem, absl::StrCat("WORLD_SIZE is ", size, " on rank 0 but ", placement.size,
+                                     " on rank ", placement.rank));
   } else if (store.add(key("claims", placement.rank), 1) > 1) {
-    set(store, kProblem,
-        absl::StrCat("two processes claim to be rank ", placement.rank,
-                     placement.is_restart ? ": it was restarted while the others were starting"
-                                          : ". Is another job using the same MASTER_PORT, or "
-                                            "another host the same --node_rank?"));
+    store.set(kProblem, absl::StrCat("two processes claim to be rank ", placement.rank,
+                                     placement.is_restart
+                                         ? ": it was restarted while the others were starting"
+                                         : ". Is another job using the same MASTER_PORT, or "
+                                           "another host the same --node_rank?"));
   } else {
-    if (!placement.master_address.empty() && !is_single_host(placement)) {
-      const std::string master = resolve(placement.master_address);
-      if (!is_loopback(master)) set(store, kMasterFromOutside, master);
-    }
-    set(store, key("host", placement.rank), host_name());
+    store.set(key("host", placement.rank), host_name());
     store.add(kArrivals, 1);
     return;
   }
-  throw Error(get(store, kProblem));
+  throw Error(store.get_to_str(kProblem));
 }
 
 // Returns every rank's host name.
-std::vector<std::string> roll_call(c10d::Store& store, const Placement& placement,
+std::vector<std::string> roll_call(const Master& master, const Placement& placement,
                                    Patience patience) {
+  c10d::Store& store = *master.store;
   answer_roll(store, placement);
   std::string problem;
   std::vector<std::string> hosts;
   if (placement.rank == 0) {
     problem = call_roll(store, placement.size, patience, hosts);
-    set(store, kOutcomeKey, encode(problem, hosts));
+    if (master.door) {
+      // After a failure it stays open, so that late ranks learn why.
+      if (problem.empty()) master.door->close();
+      if (!problem.empty()) problem += master.door->refusals();
+    }
+    store.set(kOutcome, encode(problem, hosts));
   } else {
-    const std::string outcome = get(store, kOutcomeKey);
+    const std::string outcome = store.get_to_str(kOutcome);
     WireReader(outcome).read(problem, hosts);
   }
   if (problem.empty()) return hosts;
@@ -106,32 +155,28 @@ std::vector<std::string> roll_call(c10d::Store& store, const Placement& placemen
   throw Error(problem);
 }
 
-std::string own_address(c10d::Store& store, const Placement& placement, bool one_host) {
+std::string own_address(const Master& master, const Placement& placement, bool one_host) {
   if (one_host || is_single_host(placement)) return loopback_for(placement.master_address);
   if (!placement.interface.empty()) return address_of_interface(placement.interface);
-  if (placement.master_address.empty()) return resolve(host_name());
-  // On the master's own host, its name may lead to loopback. The other hosts know better.
-  const std::string address = address_towards(placement.master_address);
-  return is_loopback(address) && store.check({kMasterFromOutside})
-             ? address_towards(get(store, kMasterFromOutside))
-             : address;
+  return master.address.empty() ? resolve(host_name()) : address_towards(master.address);
 }
 
-Rendezvous meet_in(const StorePtr& store, const Placement& placement, Patience patience) {
+Rendezvous meet_at(const Master& master, const Placement& placement, Patience patience) {
+  const StorePtr& store = master.store;
   Rendezvous result{placement, store};
   std::vector<std::string> hosts{""};
   try {
     if (placement.size > 1) {
       hosts = run_within(patience.deadline + (2 * kCourtesyTime),
                          "rank 0 stopped answering during start-up",
-                         [=] { return roll_call(*store, placement, patience); });
+                         [=] { return roll_call(master, placement, patience); });
       // Containers on different hosts may share a name, so it decides only where nothing else can.
       const bool one_host = placement.master_address.empty() &&
                             std::ranges::count(hosts, hosts.front()) == placement.size;
-      result.address = own_address(*store, placement, one_host);
+      result.address = own_address(master, placement, one_host);
       const Directory directory{
-          [&](const std::string& entry) { set(*store, key("tree", placement.rank), entry); },
-          [&](int rank) { return get(*store, key("tree", rank)); }};
+          [&](const std::string& entry) { store->set(key("tree", placement.rank), entry); },
+          [&](int rank) { return store->get_to_str(key("tree", rank)); }};
       result.trees = connect_trees(placement.rank, placement.size, result.address, directory,
                                    Clock::now() + patience.timeout);
     }
@@ -153,14 +198,13 @@ Rendezvous meet_in(const StorePtr& store, const Placement& placement, Patience p
 
 Rendezvous rendezvous(const Placement& placement, milliseconds timeout) {
   if (placement.rank < 0 || placement.rank >= placement.size) fail_outside_world(placement);
-  if (placement.size == 1) return meet_in(nullptr, placement, {timeout});
+  if (placement.size == 1) return meet_at({}, placement, {timeout});
   Patience from_start{timeout};
-  const OpenStore open = open_store(placement, from_start.deadline);
-  // If the store took all the time, the ranks that are here must still get to answer.
+  const Master master = reach_new_master(placement, from_start);
+  // If finding the address took all the time, the ranks that are here must still get to answer.
   from_start.deadline = std::max(from_start.deadline, Clock::now() + (kCourtesyTime / 3));
-  open.store->setTimeout(timeout + kCourtesyTime);
   // The others wait for rank 0's verdict, and it may have started later than they did.
-  return meet_in(open.store, placement, placement.rank == 0 ? from_start : Patience{timeout});
+  return meet_at(master, placement, placement.rank == 0 ? from_start : Patience{timeout});
 }
 
 Rendezvous rendezvous(int rank, int size, const StorePtr& store, milliseconds timeout) {
@@ -170,8 +214,8 @@ Rendezvous rendezvous(int rank, int size, const StorePtr& store, milliseconds ti
   if (!store) throw Error("init() was given no store");
   // The store may hold the keys of an earlier world.
   const std::int64_t generation = store->add(key("lockstep/worlds", rank), 1);
-  return meet_in(
-      c10::make_intrusive<c10d::PrefixStore>(absl::StrCat("lockstep/", generation), store),
+  return meet_at(
+      {"", c10::make_intrusive<c10d::PrefixStore>(absl::StrCat("lockstep/", generation), store)},
       {.rank = rank, .size = size, .interface = chosen_interface()}, {timeout});
 }
 

@@ -9,7 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "lockstep/collectives/control/socket.h"
+#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {

@@ -1,193 +1,198 @@
 #include "lockstep/collectives/launch/store.h"
 
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/socket.h>
+
 #include <algorithm>
-#include <numeric>
-#include <random>
-#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
-#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <utility>
 #include <vector>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
 namespace {
 
 using std::chrono::milliseconds;
 
-// A store that accepts a connection answers at once. What stays silent is some other program.
-constexpr milliseconds kHandshakeTime{15000};
-constexpr milliseconds kPollInterval{5};
-constexpr milliseconds kRetryInterval{250};
+// How long a client that freezes within a message can hold up the others.
+constexpr milliseconds kMessageTime{5000};
+constexpr char kOutOfFiles[] = "cannot run the store: too many files are open";
 
-milliseconds time_until(Deadline deadline) {
-  return std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), milliseconds(1));
+// A request is one of these, a key and a value. Numbers are text, as in c10d's stores.
+enum class Request : std::uint8_t { kSet, kAwait, kAdd, kHas, kDelete, kCount };
+
+std::int64_t number(const std::string& text) {
+  std::int64_t value = 0;
+  return absl::SimpleAtoi(text, &value) ? value : 0;
 }
 
-std::string master_host(const Placement& placement, Deadline deadline) {
-  if (is_single_host(placement) && !placement.launcher_hosts_store) {
-    return loopback_for(placement.master_address);
-  }
-  while (true) {
-    try {
-      return resolve(placement.master_address);
-    } catch (const Error& error) {
-      if (!placement.names_come_late || Clock::now() > deadline) {
-        throw Error(absl::StrCat(error.what_without_backtrace(), ". Check MASTER_ADDR"));
-      }
-    }
-    std::this_thread::sleep_for(kRetryInterval);
-  }
+void watch(const FileDescriptor& events, int fd) {
+  epoll_event event{.events = EPOLLIN, .data = {.fd = fd}};
+  if (epoll_ctl(events.get(), EPOLL_CTL_ADD, fd, &event) != 0) throw Error(kOutOfFiles);
 }
 
-// Left to itself, the store would listen on every interface.
-void listen(const Placement& placement, const std::string& host, c10d::TCPStoreOptions& options,
-            OpenStore& open) {
-  const std::string address = is_single_host(placement) ? host : "";
-  std::optional<Listener> listener;
-  try {
-    listener.emplace(address, placement.master_port);
-  } catch (const Error& error) {
-    throw Error(absl::StrCat(error.what_without_backtrace(), ". Choose another MASTER_PORT"));
-  }
-  options.port = static_cast<std::uint16_t>(listener->port());
-  if (placement.master_port == 0)
-    open.beacon = std::make_unique<Beacon>(address, placement.job, options.port);
-  options.masterListenFd = listener->release();
-}
+class StoreClient final : public c10d::Store {
+ public:
+  StoreClient(Socket socket, std::shared_ptr<StoreServer> server)
+      : server_(std::move(server)), socket_(std::move(socket)) {}
 
-int await_port(const Placement& placement, const std::string& host, Deadline deadline) {
-  if (placement.master_port == 0) {
-    if (const std::optional<int> port = find_beacon(host, placement.job, deadline)) return *port;
-    throw Error(absl::StrCat("rank 0 did not arrive: nothing at ", placement.master_address,
-                             " answered for ", placement.job,
-                             " in time. Is rank 0 on that host? "
-                             "If not, set MASTER_ADDR"));
-  }
-  if (Socket::connect(host, placement.master_port, deadline)) return placement.master_port;
-  throw Error(absl::StrCat("rank 0 did not arrive: nothing listened at ", placement.master_address,
-                           ":", placement.master_port,
-                           " in time. Check MASTER_ADDR and MASTER_PORT"));
-}
+  // The door is shut, so there is no second connection to be had.
+  StorePtr clone() override { return StorePtr::reclaim_copy(this); }
 
-OpenStore connect(const Placement& placement, Deadline deadline) {
-  const std::string host = master_host(placement, deadline);
-  OpenStore open;
-  c10d::TCPStoreOptions options;
-  options.waitWorkers = false;
-  options.timeout = std::min(time_until(deadline), kHandshakeTime);
-  options.isServer = placement.rank == 0 && !placement.launcher_hosts_store;
-  if (options.isServer) {
-    listen(placement, host, options, open);
-  } else {
-    options.port = static_cast<std::uint16_t>(await_port(placement, host, deadline));
+  void set(const std::string& key, const std::vector<std::uint8_t>& value) override {
+    ask(Request::kSet, key, timeout_, {value.begin(), value.end()});
   }
-  const std::string silent = absl::StrCat(
-      "the port at ", placement.master_address, ":", options.port,
-      " is in use by something that does not answer as rank 0. Choose another MASTER_PORT");
-  try {
-    auto store = run_within(Clock::now() + kHandshakeTime, silent, [host, options] {
-      return c10::make_intrusive<c10d::TCPStore>(host, options);
+  std::vector<std::uint8_t> get(const std::string& key) override {
+    const std::string value = ask(Request::kAwait, key, timeout_);
+    return {value.begin(), value.end()};
+  }
+  std::int64_t add(const std::string& key, std::int64_t value) override {
+    return number(ask(Request::kAdd, key, timeout_, absl::StrCat(value)));
+  }
+  bool deleteKey(const std::string& key) override {
+    return number(ask(Request::kDelete, key, timeout_)) > 0;
+  }
+  bool check(const std::vector<std::string>& keys) override {
+    return std::ranges::all_of(keys, [&](const std::string& key) {
+      return number(ask(Request::kHas, key, timeout_)) > 0;
     });
-    store->setTimeout(time_until(deadline) + kCourtesyTime);
-    open.store = c10::make_intrusive<c10d::PrefixStore>("lockstep", std::move(store));
-  } catch (const std::exception&) {
-    throw Error(silent);
   }
-  return open;
-}
-
-// One host may restart its ranks while another's old rank 0 is still on its way out.
-OpenStore connect_to_new_master(const Placement& placement, Deadline deadline) {
-  while (true) {
-    try {
-      OpenStore open = connect(placement, deadline);
-      if (!run_within(deadline, "rank 0 stopped answering during start-up",
-                      [store = open.store] { return store->check({kOutcomeKey}); })) {
-        return open;
-      }
-    } catch (const c10::Error&) {
-      if (Clock::now() > deadline) throw;
-    }
-    if (Clock::now() > deadline) throw Error("rank 0 did not arrive: it has not been restarted");
-    std::this_thread::sleep_for(kRetryInterval);
+  std::int64_t getNumKeys() override { return number(ask(Request::kCount, "", timeout_)); }
+  void wait(const std::vector<std::string>& keys) override { wait(keys, timeout_); }
+  void wait(const std::vector<std::string>& keys, const milliseconds& timeout) override {
+    for (const std::string& key : keys) ask(Request::kAwait, key, timeout);
   }
-}
 
-std::string nonce() {
-  std::random_device entropy;
-  return absl::StrCat(entropy(), "-", entropy(), "-", entropy());
-}
-
-// torchrun's store keeps the keys of earlier attempts, and its count of those can differ between
-// hosts. So each rank posts a nonce, and takes only the answer to that. Rank 0 answers with a new
-// prefix, and goes on answering until the rank has confirmed under it.
-std::string agree_on_prefix(c10d::Store& store, const Placement& placement, Deadline deadline) {
-  std::string mine = nonce();
-  if (placement.rank != 0) {
-    set(store, absl::StrCat("hello/", placement.rank), mine);
-    if (!poll_until(deadline, [&] { return store.check({"answer/" + mine}); })) {
-      throw Error("rank 0 did not arrive in time");
-    }
-    std::string prefix = get(store, "answer/" + mine);
-    set(store, absl::StrCat(prefix, "/confirmed/", placement.rank), "yes");
-    return prefix;
+ private:
+  std::string ask(Request request, const std::string& key, milliseconds timeout,
+                  const std::string& value = "") {
+    const std::scoped_lock lock(mutex_);
+    const Deadline deadline = Clock::now() + (timeout == kNoTimeout ? timeout_ : timeout);
+    std::string reply;
+    IoStatus status = IoStatus::kClosed;
+    if (socket_) status = socket_->send(encode(request, key, value), deadline);
+    if (status == IoStatus::kOk) status = socket_->receive(reply, deadline);
+    if (status == IoStatus::kOk) return reply;
+    socket_.reset();
+    C10_THROW_ERROR(DistStoreError, status == IoStatus::kTimedOut
+                                        ? absl::StrCat("rank 0 did not give '", key, "' in time")
+                                        : "the connection to rank 0 is closed");
   }
-  std::vector<int> waiting(placement.size - 1);
-  std::iota(waiting.begin(), waiting.end(), 1);
-  // The roll call names those that are missing.
-  poll_until(deadline, [&] {
-    std::erase_if(waiting,
-                  [&](int rank) { return store.check({absl::StrCat(mine, "/confirmed/", rank)}); });
-    for (const int rank : waiting) {
-      const std::string hello = absl::StrCat("hello/", rank);
-      if (store.check({hello})) set(store, "answer/" + get(store, hello), mine);
-    }
-    return waiting.empty();
-  });
-  return mine;
-}
+
+  std::shared_ptr<StoreServer> server_;
+  std::mutex mutex_;
+  std::optional<Socket> socket_;
+};
 
 }  // namespace
 
-OpenStore open_store(const Placement& placement, Deadline deadline) {
-  if (!placement.launcher_hosts_store) {
-    return placement.is_restart && placement.rank != 0 ? connect_to_new_master(placement, deadline)
-                                                       : connect(placement, deadline);
+StoreServer::StoreServer()
+    : events_(epoll_create1(EPOLL_CLOEXEC)), stopping_(eventfd(0, EFD_CLOEXEC)) {
+  watch(events_, stopping_.get());
+  thread_ = std::thread(&StoreServer::run, this);
+}
+
+StoreServer::~StoreServer() {
+  eventfd_write(stopping_.get(), 1);
+  thread_.join();
+}
+
+void StoreServer::serve(Socket client) {
+  const std::scoped_lock lock(mutex_);
+  const int fd = client.fd();
+  watch(events_, fd);
+  clients_.emplace(fd, std::move(client));
+}
+
+void StoreServer::run() {
+  while (true) {
+    epoll_event event{};
+    if (epoll_wait(events_.get(), &event, 1, -1) != 1) continue;
+    const int fd = event.data.fd;
+    if (fd == stopping_.get()) return;
+    const std::scoped_lock lock(mutex_);
+    try {
+      answer(fd);
+    } catch (const Error&) {
+      drop(fd);  // Its message was malformed.
+    }
   }
-  const StorePtr shared = connect(placement, deadline).store;
-  const std::string prefix =
-      run_within(deadline + kCourtesyTime, "torchrun's store stopped answering",
-                 [=] { return agree_on_prefix(*shared, placement, deadline); });
-  return {c10::make_intrusive<c10d::PrefixStore>(prefix, shared)};
 }
 
-// A name that resolves to loopback proves nothing: Debian maps a host's own name to 127.0.1.1. Nor
-// does "localhost" if there are other hosts, as some launchers give it to the master alone.
-bool is_single_host(const Placement& placement) {
-  const std::string& master = placement.master_address;
-  if (placement.local_size == placement.size) return true;
-  return master == "localhost" ? !placement.names_come_late : is_loopback(master);
-}
-
-std::string loopback_for(const std::string& master) {
-  return is_loopback(master) ? master : "127.0.0.1";
-}
-
-void set(c10d::Store& store, const std::string& key, const std::string& value) {
-  store.set(key, std::vector<std::uint8_t>(value.begin(), value.end()));
-}
-
-std::string get(c10d::Store& store, const std::string& key) {
-  const std::vector<std::uint8_t> value = store.get(key);
-  return {value.begin(), value.end()};
-}
-
-bool poll_until(Deadline deadline, absl::FunctionRef<bool()> done) {
-  while (!done()) {
-    if (Clock::now() > deadline) return false;
-    std::this_thread::sleep_for(kPollInterval);
+void StoreServer::answer(int fd) {
+  std::string message;
+  if (clients_.at(fd).receive(message, Clock::now() + kMessageTime) != IoStatus::kOk) {
+    drop(fd);
+    return;
   }
-  return true;
+  Request request{};
+  std::string key;
+  std::string value;
+  WireReader(message).read(request, key, value);
+  switch (request) {
+    case Request::kSet:
+      store(key, value);
+      reply(fd, "");
+      break;
+    case Request::kAwait:
+      if (values_.contains(key)) {
+        reply(fd, values_[key]);
+      } else {
+        awaiting_.emplace(key, fd);
+      }
+      break;
+    case Request::kAdd:
+      store(key, absl::StrCat(number(values_[key]) + number(value)));
+      reply(fd, values_[key]);
+      break;
+    case Request::kHas:
+      reply(fd, absl::StrCat(values_.count(key)));
+      break;
+    case Request::kDelete:
+      reply(fd, absl::StrCat(values_.erase(key)));
+      break;
+    case Request::kCount:
+      reply(fd, absl::StrCat(values_.size()));
+      break;
+  }
+}
+
+// A client that has gone is dropped when its next message cannot be read.
+void StoreServer::reply(int fd, const std::string& value) {
+  clients_.at(fd).send(value, Clock::now() + kMessageTime);
+}
+
+void StoreServer::store(const std::string& key, const std::string& value) {
+  values_[key] = value;
+  while (const auto waiter = awaiting_.extract(key)) reply(waiter.mapped(), value);
+}
+
+void StoreServer::drop(int fd) {
+  // Closing is not enough if a forked process still has the descriptor.
+  epoll_ctl(events_.get(), EPOLL_CTL_DEL, fd, nullptr);
+  std::erase_if(awaiting_, [fd](const auto& waiter) { return waiter.second == fd; });
+  clients_.erase(fd);
+}
+
+StorePtr store_at(Socket server) {
+  return c10::make_intrusive<StoreClient>(std::move(server), nullptr);
+}
+
+StorePtr store_of(std::shared_ptr<StoreServer> server) {
+  std::array<int, 2> ends{};
+  if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()) != 0) {
+    throw Error(kOutOfFiles);
+  }
+  Socket ours{FileDescriptor(ends[0])};
+  server->serve(Socket(FileDescriptor(ends[1])));
+  return c10::make_intrusive<StoreClient>(std::move(ours), std::move(server));
 }
 
 }  // namespace lockstep::internal

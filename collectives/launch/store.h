@@ -1,58 +1,51 @@
-// c10d's store, through which ranks find each other.
+// The keys and values through which ranks, Gloo and NCCL find each other. c10d's TCPStore would
+// serve whoever connects. This one listens on no port, and serves the connections that it is given.
 #pragma once
 
 #include <c10/util/intrusive_ptr.h>
 
-#include <chrono>
-#include <future>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
-#include <utility>
 
-#include "absl/functional/function_ref.h"
-#include "lockstep/collectives/error.h"
-#include "lockstep/collectives/launch/beacon.h"
-#include "lockstep/collectives/launch/placement.h"
+#include "lockstep/collectives/control/socket.h"
 
 namespace lockstep::internal {
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-// How long a rank that is about to fail spends on letting the others know why.
-inline constexpr std::chrono::milliseconds kCourtesyTime{3000};
-// Rank 0 sets it once the roll call is over.
-inline constexpr char kOutcomeKey[] = "outcome";
+class StoreServer {
+ public:
+  StoreServer();
+  StoreServer(const StoreServer&) = delete;
+  StoreServer& operator=(const StoreServer&) = delete;
+  ~StoreServer();
 
-struct OpenStore {
-  StorePtr store;                    // With none of an earlier attempt's keys.
-  std::unique_ptr<Beacon> beacon{};  // Keep it until all ranks have arrived.
+  // From any thread.
+  void serve(Socket client);
+
+ private:
+  void run();
+  void answer(int fd);
+  void reply(int fd, const std::string& value);
+  void store(const std::string& key, const std::string& value);
+  void drop(int fd);
+
+  FileDescriptor events_;
+  FileDescriptor stopping_;
+  std::mutex mutex_;
+  std::map<int, Socket> clients_;  // By descriptor.
+  std::map<std::string, std::string> values_;
+  std::multimap<std::string, int> awaiting_;
+  std::thread thread_;
 };
 
-// Collective. Throws if rank 0 cannot be reached by the deadline.
-OpenStore open_store(const Placement& placement, Deadline deadline);
-
-bool is_single_host(const Placement& placement);
-std::string loopback_for(const std::string& master);
-
-void set(c10d::Store& store, const std::string& key, const std::string& value);
-std::string get(c10d::Store& store, const std::string& key);
-bool poll_until(Deadline deadline, absl::FunctionRef<bool()> done);
-
-// A store's client waits without limit for most answers. If the time runs out, the thread that runs
-// `work` is left behind, so `work` must own all that it uses.
-template <typename Work>
-auto run_within(Deadline deadline, const std::string& otherwise, Work work) {
-  std::packaged_task task(std::move(work));
-  auto result = task.get_future();
-  std::thread thread(std::move(task));
-  if (result.wait_until(deadline) == std::future_status::timeout) {
-    thread.detach();
-    throw Error(otherwise);
-  }
-  thread.join();
-  return result.get();
-}
+// Every call ends within the store's time-out. After one has failed, with a c10::DistError, all do.
+StorePtr store_at(Socket server);
+// The same, in the server's own process. It keeps the server alive.
+StorePtr store_of(std::shared_ptr<StoreServer> server);
 
 }  // namespace lockstep::internal

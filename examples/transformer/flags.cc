@@ -4,14 +4,18 @@
 #include <cmath>
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "absl/flags/flag.h"
 #include "absl/flags/parse.h"
+#include "absl/flags/reflection.h"
 #include "absl/flags/usage.h"
 #include "absl/flags/usage_config.h"
 #include "absl/strings/str_join.h"
@@ -19,72 +23,91 @@
 #include "lockstep/examples/transformer/data/loader.h"
 #include "lockstep/tools/transformer/fail.h"
 
-ABSL_FLAG(std::string, model, "tiny",
-          "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face folder or config.json");
-ABSL_FLAG(std::optional<double>, dropout, std::nullopt,
-          "Replaces the model's dropout rates, which are 0 in the presets");
-ABSL_FLAG(int, lora_rank, 0, "Freeze the weights and train adapters of this rank; 0 is off");
+namespace {
 
-ABSL_FLAG(std::string, strategy, "zero3",
-          "What is sharded: zero3, zero2, zero1, or ddp for nothing");
-ABSL_FLAG(int, replicas, 1, "Copies of the model, each sharded over its own part of the ranks");
-ABSL_FLAG(std::string, precision, "auto",
-          "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
-ABSL_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
-ABSL_FLAG(bool, fused, true, "Use Lockstep's fused operators; false runs libtorch's plain ones");
-ABSL_FLAG(std::string, offload, "none",
-          "Where shards, gradients and optimizer state live: none, cpu or nvme");
-ABSL_FLAG(std::string, offload_dir, "", "A folder on a fast local disk, for --offload=nvme");
-ABSL_FLAG(bool, offload_optimizer_only, false,
-          "Offload optimizer state alone; with nvme, the rest stays in host memory");
-ABSL_FLAG(int, offload_budget_mib, 256, "Each rank's host memory for moving data, with nvme");
-ABSL_FLAG(int, io_block_kib, 1024, "With nvme; `lockstep io-bench` finds the best of these three");
-ABSL_FLAG(int, io_queue_depth, 32, "Blocks in flight per thread");
-ABSL_FLAG(int, io_parallelism, 1, "Threads that submit blocks");
+// Abseil updates a flag once as it defines it, and then whenever it is set.
+std::map<std::string, int>& run_flag_updates() {
+  static absl::NoDestructor<std::map<std::string, int>> updates;
+  return *updates;
+}
 
-ABSL_FLAG(std::vector<std::string>, data, {},
-          "Text files, token files (.bin) and folders, separated by commas, or mock for endless "
-          "random tokens");
-ABSL_FLAG(std::vector<std::string>, val_data, {}, "The same, to evaluate on");
-ABSL_FLAG(std::string, deal, "samples",
-          "samples: ranks take turns at one order. files: file i goes to rank i mod N");
-ABSL_FLAG(bool, shuffle, true, "Shuffle the samples anew in each epoch");
-ABSL_FLAG(std::uint64_t, seed, 0, "Seeds the weights, the order of samples and dropout");
-ABSL_FLAG(std::optional<int>, seq_len, std::nullopt,
-          "Targets per sample. By default 128, or the model's positions if those are fewer");
-ABSL_FLAG(int, batch_size, 8, "Samples per rank and micro-batch");
-ABSL_FLAG(int, accumulate, 1, "Micro-batches per step");
+}  // namespace
 
-ABSL_FLAG(std::optional<std::int64_t>, steps, std::nullopt, "Stop after this many steps");
-ABSL_FLAG(std::optional<int>, epochs, std::nullopt,
-          "Stop after this many passes over the data. Without this or --steps, after one");
-ABSL_FLAG(std::string, optimizer, "adamw", "adamw, or sgd without momentum");
-ABSL_FLAG(double, lr, 3e-4, "The learning rate after warm-up");
-ABSL_FLAG(double, min_lr, 0, "Where the cosine schedule ends");
-ABSL_FLAG(std::string, schedule, "constant", "constant or cosine");
-ABSL_FLAG(std::int64_t, warmup_steps, 0, "Steps over which the learning rate rises to --lr");
-ABSL_FLAG(double, beta2, 0.999, "AdamW's decay of the second moment");
-ABSL_FLAG(double, weight_decay, 0, "Applies to matrices only");
-ABSL_FLAG(double, clip, 1, "The limit on the gradient's L2 norm; 0 is off");
+// A flag that belongs to the run: checkpoints store it, and a resume that leaves it out keeps it.
+#define RUN_FLAG(Type, name, default_value, help) \
+  ABSL_FLAG(Type, name, default_value, help).OnUpdate([] { ++run_flag_updates()[#name]; })
+
+RUN_FLAG(std::string, model, "tiny",
+         "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face folder or config.json");
+RUN_FLAG(std::optional<double>, dropout, std::nullopt,
+         "Replaces the model's dropout rates, which are 0 in the presets");
+RUN_FLAG(int, lora_rank, 0, "Freeze the weights and train adapters of this rank; 0 is off");
+
+RUN_FLAG(std::string, strategy, "zero3",
+         "What is sharded: zero3, zero2, zero1, or ddp for nothing");
+RUN_FLAG(int, replicas, 1, "Copies of the model, each sharded over its own part of the ranks");
+RUN_FLAG(std::string, precision, "auto",
+         "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
+RUN_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
+RUN_FLAG(bool, fused, true, "Use Lockstep's fused operators; false runs libtorch's plain ones");
+RUN_FLAG(std::string, offload, "none",
+         "Where shards, gradients and optimizer state live: none, cpu or nvme");
+RUN_FLAG(std::string, offload_dir, "", "A folder on a fast local disk, for --offload=nvme");
+RUN_FLAG(bool, offload_optimizer_only, false,
+         "Offload optimizer state alone; with nvme, the rest stays in host memory");
+RUN_FLAG(int, offload_budget_mib, 256, "Each rank's host memory for moving data, with nvme");
+RUN_FLAG(int, io_block_kib, 1024, "With nvme; `lockstep io-bench` finds the best of these three");
+RUN_FLAG(int, io_queue_depth, 32, "Blocks in flight per thread");
+RUN_FLAG(int, io_parallelism, 1, "Threads that submit blocks");
+
+RUN_FLAG(std::vector<std::string>, data, {},
+         "Text files, token files (.bin) and folders, separated by commas, or mock for endless "
+         "random tokens");
+RUN_FLAG(std::vector<std::string>, val_data, {}, "The same, to evaluate on");
+RUN_FLAG(std::string, deal, "samples",
+         "samples: ranks take turns at one order. files: file i goes to rank i mod N");
+RUN_FLAG(bool, shuffle, true, "Shuffle the samples anew in each epoch");
+RUN_FLAG(std::uint64_t, seed, 0, "Seeds the weights, the order of samples and dropout");
+RUN_FLAG(std::optional<int>, seq_len, std::nullopt,
+         "Targets per sample. By default 128, or the model's positions if those are fewer");
+RUN_FLAG(int, batch_size, 8, "Samples per rank and micro-batch");
+RUN_FLAG(int, accumulate, 1, "Micro-batches per step");
+
+RUN_FLAG(std::optional<std::int64_t>, steps, std::nullopt, "Stop after this many steps");
+RUN_FLAG(std::optional<int>, epochs, std::nullopt,
+         "Stop after this many passes over the data. Without this or --steps, after one");
+RUN_FLAG(std::string, optimizer, "adamw", "adamw, or sgd without momentum");
+RUN_FLAG(double, lr, 3e-4, "The learning rate after warm-up");
+RUN_FLAG(double, min_lr, 0, "Where the cosine schedule ends");
+RUN_FLAG(std::string, schedule, "constant", "constant or cosine");
+RUN_FLAG(std::int64_t, warmup_steps, 0, "Steps over which the learning rate rises to --lr");
+RUN_FLAG(double, beta2, 0.999, "AdamW's decay of the second moment");
+RUN_FLAG(double, weight_decay, 0, "Applies to matrices only");
+RUN_FLAG(double, clip, 1, "The limit on the gradient's L2 norm; 0 is off");
 
 ABSL_FLAG(std::string, transport, "auto", "auto, shm, gloo or nccl");
 ABSL_FLAG(absl::Duration, timeout, absl::Minutes(10), "The longest that a rank waits for another");
 
-ABSL_FLAG(std::string, output, "", "The folder for checkpoints: step-N, and final at the end");
+ABSL_FLAG(std::string, output, "",
+          "The folder for checkpoints: step-N, and final at the end. By default a new one, unless "
+          "the data is mock");
+ABSL_FLAG(bool, save, true, "With false, the model is not kept");
 ABSL_FLAG(std::string, resume, "",
           "A checkpoint, or a folder from which to take the newest whole one");
-ABSL_FLAG(std::int64_t, save_every, 0, "Steps between checkpoints; with 0, only at the end");
-ABSL_FLAG(std::optional<int>, keep_last, std::nullopt, "Remove all but this many of the step-N");
-ABSL_FLAG(bool, save_in_background, false, "Go on training while a copy in host memory is written");
-ABSL_FLAG(bool, merge_lora, false, "Fold the adapters into the weights of the final checkpoint");
+RUN_FLAG(std::int64_t, save_every, 0, "Steps between checkpoints");
+RUN_FLAG(absl::Duration, autosave_every, absl::Minutes(30),
+         "Without --save_every, the time after which autosave-N is replaced; 0 is off");
+RUN_FLAG(std::optional<int>, keep_last, std::nullopt, "Remove all but this many of the step-N");
+RUN_FLAG(bool, save_in_background, false, "Go on training while a copy in host memory is written");
+RUN_FLAG(bool, merge_lora, false, "Fold the adapters into the weights of the final checkpoint");
 
-ABSL_FLAG(std::int64_t, eval_every, 0, "Steps between evaluations; with 0, only at the end");
+RUN_FLAG(std::int64_t, eval_every, 0, "Steps between evaluations; with 0, only at the end");
 ABSL_FLAG(bool, summary, false, "Print the units, and the bytes that rank 0 holds for each");
 ABSL_FLAG(std::string, metrics, "", "A file to which rank 0 appends a JSON line per step");
 ABSL_FLAG(std::string, tensorboard, "",
           "A folder in which rank 0 writes the same as an event file");
 ABSL_FLAG(std::string, trace, "", "A file in which rank 0 writes a Chrome trace of all ranks");
-ABSL_FLAG(int, sample_tokens, 200, "The length of the text that a byte model writes at the end");
+RUN_FLAG(int, sample_tokens, 200, "The length of the text that a byte model writes at the end");
 
 namespace transformer {
 namespace {
@@ -210,18 +233,66 @@ lockstep::InitOptions world_options() {
                                                          {"nccl", TransportKind::kNccl}}));
 }
 
-CheckpointOptions checkpoint_options() {
-  CheckpointOptions options = {.output = absl::GetFlag(FLAGS_output),
-                               .resume = absl::GetFlag(FLAGS_resume),
-                               .save_every = at_least(FLAGS_save_every, 0),
-                               .keep_last = at_least(FLAGS_keep_last, 1),
-                               .save_in_background = absl::GetFlag(FLAGS_save_in_background),
-                               .merge_lora = absl::GetFlag(FLAGS_merge_lora)};
-  if (options.output.empty() && (options.save_every > 0 || options.keep_last ||
-                                 options.save_in_background || options.merge_lora)) {
-    fail("--save_every, --keep_last, --save_in_background and --merge_lora need --output");
+CheckpointOptions checkpoint_options(const std::set<std::string>& given) {
+  CheckpointOptions options = {
+      .output = absl::GetFlag(FLAGS_output),
+      .resume = absl::GetFlag(FLAGS_resume),
+      .save_every = at_least(FLAGS_save_every, 0),
+      .autosave_every = absl::ToChronoNanoseconds(absl::GetFlag(FLAGS_autosave_every)),
+      .keep_last = at_least(FLAGS_keep_last, 1),
+      .save_in_background = absl::GetFlag(FLAGS_save_in_background),
+      .merge_lora = absl::GetFlag(FLAGS_merge_lora)};
+  if (options.autosave_every.count() < 0) fail("--autosave_every cannot be negative");
+  const bool is_wanted = absl::GetFlag(FLAGS_save);
+  if (!is_wanted && !options.output.empty()) fail("--save=false contradicts --output");
+  if (is_wanted && (!options.output.empty() || !is_mock(absl::GetFlag(FLAGS_data)))) {
+    options.save = absl::GetFlag(FLAGS_steps) != 0 || options.merge_lora;
+    return options;
   }
-  return options;
+  for (const auto& [name, is_on] : {std::pair("save_every", options.save_every > 0),
+                                    {"keep_last", options.keep_last.has_value()},
+                                    {"save_in_background", options.save_in_background},
+                                    {"merge_lora", options.merge_lora}}) {
+    if (!is_on || !given.contains(name)) continue;
+    fail("--", name, is_wanted ? " needs --output on mock data" : " contradicts --save=false");
+  }
+  return {.output = {}, .resume = options.resume, .keep_last = {}};
+}
+
+// Whether the run's value of a flag would be at odds with what the command line says.
+bool is_superseded(const std::string& name, const std::set<std::string>& given) {
+  if (name == "steps" || name == "epochs")
+    return given.contains("steps") || given.contains("epochs");
+  if (name == "replicas") return absl::GetFlag(FLAGS_strategy) == "ddp";
+  if (name == "offload_optimizer_only")
+    return given.contains("offload") && absl::GetFlag(FLAGS_offload) == "none";
+  if (name == "eval_every")
+    return given.contains("val_data") && absl::GetFlag(FLAGS_val_data).empty();
+  return name == "merge_lora" && given.contains("steps") && absl::GetFlag(FLAGS_steps) == 0;
+}
+
+// Returns those that the command line has.
+std::set<std::string> inherit(const RunFlags& inherited) {
+  std::set<std::string> given;
+  for (const auto& [name, updates] : run_flag_updates()) {
+    if (updates > 1) given.insert(name);
+  }
+  for (const auto& [name, value] : inherited) {
+    if (!run_flag_updates().contains(name) || given.contains(name) || is_superseded(name, given))
+      continue;
+    if (std::string error; !absl::FindCommandLineFlag(name)->ParseFrom(value, &error)) {
+      fail("the resumed run's --", name, " cannot be read, so give it again: ", error);
+    }
+  }
+  return given;
+}
+
+RunFlags run_flags() {
+  RunFlags flags;
+  for (const auto& [name, updates] : run_flag_updates()) {
+    flags[name] = absl::FindCommandLineFlag(name)->CurrentValue();
+  }
+  return flags;
 }
 
 void check_combinations(const TrainOptions& options) {
@@ -247,7 +318,7 @@ void check_combinations(const TrainOptions& options) {
 
 }  // namespace
 
-TrainOptions parse_flags(int argc, char** argv) {
+StartOptions parse_flags(int argc, char** argv) {
   absl::SetProgramUsageMessage("Trains a Transformer, sharded over the ranks of a job.");
   absl::FlagsUsageConfig usage;
   usage.contains_help_flags = [](std::string_view file) { return file == __FILE__; };
@@ -256,7 +327,14 @@ TrainOptions parse_flags(int argc, char** argv) {
   if (arguments.size() > 1) {
     fail("unexpected argument '", arguments[1], "': write --flag=value, and commas between files");
   }
+  StartOptions start{world_options(), absl::GetFlag(FLAGS_resume), absl::GetFlag(FLAGS_output)};
+  // So that a mistake shows before the ranks have waited for each other.
+  if (start.resume.empty()) read_options({});
+  return start;
+}
 
+TrainOptions read_options(const RunFlags& inherited) {
+  const std::set<std::string> given = inherit(inherited);
   TrainOptions options = {
       .model = absl::GetFlag(FLAGS_model),
       .dropout = fraction(FLAGS_dropout),
@@ -274,14 +352,15 @@ TrainOptions parse_flags(int argc, char** argv) {
       .epochs = at_least(FLAGS_epochs, 1),
       .optimizer = optimizer_options(),
       .clip = at_least(FLAGS_clip, 0),
-      .world = world_options(),
-      .checkpoints = checkpoint_options(),
+      .checkpoints = checkpoint_options(given),
       .eval_every = at_least(FLAGS_eval_every, 0),
       .summary = absl::GetFlag(FLAGS_summary),
       .metrics = absl::GetFlag(FLAGS_metrics),
       .tensorboard = absl::GetFlag(FLAGS_tensorboard),
       .trace = absl::GetFlag(FLAGS_trace),
       .sample_tokens = at_least(FLAGS_sample_tokens, 0),
+      .flags = run_flags(),
+      .given = given,
   };
   check_combinations(options);
   return options;

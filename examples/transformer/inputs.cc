@@ -1,16 +1,39 @@
 #include "lockstep/examples/transformer/inputs.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <limits>
 #include <utility>
+#include <vector>
 
+#include "lockstep/examples/transformer/data/content_id.h"
 #include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
 namespace {
 
+namespace fs = std::filesystem;
+
 constexpr std::int64_t kDefaultSeqLen = 128;
 constexpr std::int64_t kMockValidationSamples = 16;
+
+std::vector<fs::path> tensor_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.') || !name.ends_with(".safetensors")) continue;
+    if (entry.is_regular_file(error)) files.push_back(entry.path());
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+// A checkpoint with adapters keeps its weights with the training state.
+std::uint64_t weights_id(const fs::path& folder) {
+  const std::vector<fs::path> files = tensor_files(folder);
+  return content_id(files.empty() ? tensor_files(folder / "training") : files);
+}
 
 }  // namespace
 
@@ -65,6 +88,7 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
                        rank, world_size);
   }
   return {.config = config,
+          .base = config.folder ? std::optional(weights_id(*config.folder)) : std::nullopt,
           .seq_len = seq_len,
           .training = std::move(training),
           .validation = std::move(validation)};

@@ -12,6 +12,8 @@ namespace transformer {
 /// What the options' paths lead to, as one rank sees it.
 struct Inputs {
   ModelConfig config;
+  /// Identifies the weights in `config.folder`, if there is one.
+  std::optional<std::uint64_t> base;
   std::int64_t seq_len = 0;
   Loader training;
   std::optional<Loader> validation;

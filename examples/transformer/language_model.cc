@@ -1,6 +1,7 @@
 #include "lockstep/examples/transformer/language_model.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "absl/strings/str_join.h"
@@ -27,8 +28,7 @@ lockstep::ShardOptions shard_options(const ModelOptions& options, c10::ScalarTyp
     sharding.mesh(lockstep::Mesh(world, {{"replicate", options.replicas}, {"shard", -1}}));
   }
   if (dtype != at::kFloat) {
-    sharding.mixed_precision(
-        lockstep::MixedPrecisionPolicy().param_dtype(dtype).reduce_dtype(at::kFloat));
+    sharding.mixed_precision(lockstep::MixedPrecisionPolicy().param_dtype(dtype));
   }
   return sharding;
 }
@@ -114,9 +114,19 @@ void LanguageModel::load_pretrained(const ModelConfig& config) {
            : "");
 }
 
-std::vector<std::string> LanguageModel::merge_lora() {
-  transformer::merge_lora(*network_.module);
-  std::vector<std::string> names = network_.module->named_parameters().keys();
+void LanguageModel::merge_lora() { transformer::merge_lora(*network_.module); }
+
+std::vector<std::string> LanguageModel::parameter_names() const {
+  std::vector<std::string> names;
+  std::set<const c10::TensorImpl*> seen;
+  for (const auto& item : network_.module->named_parameters()) {
+    if (seen.insert(item.value().unsafeGetTensorImpl()).second) names.push_back(item.key());
+  }
+  return names;
+}
+
+std::vector<std::string> LanguageModel::adapter_names() const {
+  std::vector<std::string> names = parameter_names();
   std::erase_if(names, std::not_fn(is_adapter));
   return names;
 }

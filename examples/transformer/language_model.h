@@ -26,11 +26,14 @@ class LanguageModel {
 
   const lockstep::ShardedModel& sharded() const { return sharded_; }
   std::int64_t parameter_count() const;
+  /// A tied one has its first name.
+  std::vector<std::string> parameter_names() const;
+  std::vector<std::string> adapter_names() const;
 
   /// Collective. Loads the weights in `config.folder`, which may lack the adapters.
   void load_pretrained(const ModelConfig& config);
-  /// Collective. Folds the adapters into the weights, and returns their names.
-  std::vector<std::string> merge_lora();
+  /// Collective. Folds the adapters into the weights.
+  void merge_lora();
 
   /// Returns the cross-entropy summed over the batch's targets, on the device, for backward.
   at::Tensor training_loss(const Batch& batch);

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "absl/strings/str_format.h"
 #include "lockstep/fsdp/optim/adamw.h"
 #include "lockstep/fsdp/optim/schedule.h"
 
@@ -49,6 +50,28 @@ std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel
   const torch::optim::SGDOptions sgd(options.lr);
   return std::make_unique<lockstep::Optimizer>(lockstep::Optimizer::wrap<torch::optim::SGD>(
       model, decay_matrices_only(model, sgd, options.weight_decay), sgd));
+}
+
+void reconcile(lockstep::Optimizer& optimizer, TrainOptions& options) {
+  const auto settle = [&](const char* flag, double& wanted, double& stored) {
+    if (!options.given.contains(flag)) wanted = stored;
+    stored = wanted;
+    options.flags[flag] = absl::StrFormat("%.17g", wanted);
+  };
+  OptimizerOptions& wanted = options.optimizer;
+  for (torch::optim::OptimizerParamGroup& group : optimizer.param_groups()) {
+    const auto settle_rate_and_decay = [&](auto& stored) {
+      settle("lr", wanted.lr, stored.lr());
+      if (group.params().front().dim() >= 2)
+        settle("weight_decay", wanted.weight_decay, stored.weight_decay());
+    };
+    if (auto* adamw = dynamic_cast<torch::optim::AdamWOptions*>(&group.options())) {
+      settle_rate_and_decay(*adamw);
+      settle("beta2", wanted.beta2, std::get<1>(adamw->betas()));
+    } else {
+      settle_rate_and_decay(dynamic_cast<torch::optim::SGDOptions&>(group.options()));
+    }
+  }
 }
 
 }  // namespace transformer

@@ -17,4 +17,8 @@ std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel
 lockstep::Schedule make_schedule(const OptimizerOptions& options,
                                  std::optional<std::int64_t> total_steps);
 
+/// After a load that restored the optimizer's own settings. Those flags that were given replace
+/// them, and the others are made to say the same.
+void reconcile(lockstep::Optimizer& optimizer, TrainOptions& options);
+
 }  // namespace transformer

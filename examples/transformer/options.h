@@ -1,12 +1,14 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
+#include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
-#include "lockstep/collectives/init_options.h"
 #include "lockstep/examples/transformer/data/dealer.h"
 #include "lockstep/fsdp/shard_options.h"
 
@@ -37,13 +39,19 @@ struct OptimizerOptions {
 };
 
 struct CheckpointOptions {
+  /// Whether the run may write anything. If so, an empty `output` stands for a new folder.
+  bool save{};
   std::filesystem::path output;
   std::filesystem::path resume;
   std::int64_t save_every{};
+  std::chrono::nanoseconds autosave_every{};
   std::optional<int> keep_last;
   bool save_in_background{};
   bool merge_lora{};
 };
+
+/// Those flags that a resumed run keeps, by name, as text.
+using RunFlags = std::map<std::string, std::string>;
 
 /// A run's settings. The flags of the same names, in flags.cc, explain them and have the defaults.
 struct TrainOptions {
@@ -63,8 +71,6 @@ struct TrainOptions {
   OptimizerOptions optimizer;
   double clip{};
 
-  lockstep::InitOptions world;
-
   CheckpointOptions checkpoints;
 
   std::int64_t eval_every{};
@@ -73,6 +79,10 @@ struct TrainOptions {
   std::string tensorboard;
   std::string trace;
   std::int64_t sample_tokens{};
+
+  RunFlags flags;
+  /// Those of them that the command line has.
+  std::set<std::string> given;
 };
 
 }  // namespace transformer

@@ -24,6 +24,7 @@ enum Column : std::uint8_t {
   kPeakMemory,
   kExposed,
   kStop,
+  kAutosave,
   kColumnCount
 };
 
@@ -51,6 +52,7 @@ at::Tensor gather_table(const lockstep::World& world, const RankReport& mine) {
   cells[kPeakMemory] = static_cast<double>(peak_memory_bytes(device));
   cells[kExposed] = mine.exposed_seconds;
   cells[kStop] = mine.asked_to_stop ? 1 : 0;
+  cells[kAutosave] = mine.autosave_is_due ? 1 : 0;
   cells[kTokens] = mine.local ? static_cast<double>(mine.local->tokens) : 0;
   cells[kLr] = mine.local ? mine.local->lr : 0;
   row = row.to(device, /*non_blocking=*/true);
@@ -95,6 +97,7 @@ StepReport PendingReport::read() const {
     report.peak_memory_bytes =
         std::max(report.peak_memory_bytes, static_cast<std::int64_t>(row[kPeakMemory]));
     report.asked_to_stop |= row[kStop] != 0;
+    report.autosave_is_due |= row[kAutosave] != 0;
     if (row[kTokens] == 0) {
       report.joined_ranks.push_back(rank);
       continue;

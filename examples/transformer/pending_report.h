@@ -39,6 +39,7 @@ struct RankReport {
   std::optional<LocalStep> local;
   double exposed_seconds = 0;
   bool asked_to_stop = false;
+  bool autosave_is_due = false;
 };
 
 /// A step's report, on its way from all ranks. Making one does not wait for the device.

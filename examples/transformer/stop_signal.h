@@ -2,8 +2,18 @@
 
 namespace transformer {
 
-/// From now on SIGTERM no longer ends the process, but asks it to stop after the current step.
-void catch_stop_signal();
+/// While one exists, SIGTERM, SIGHUP and Ctrl-C do not end the process, but ask it to stop after
+/// the current step. A second Ctrl-C ends it. A closed standard output does not.
+class StopSignals {
+ public:
+  StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+  ~StopSignals();
+};
+
 bool is_asked_to_stop();
+/// By Ctrl-C.
+bool was_interrupted();
 
 }  // namespace transformer

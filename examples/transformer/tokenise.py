@@ -7,11 +7,11 @@ Megatron's format: NAME.bin and NAME.idx, and for examples NAME.mask.
 
 import argparse
 import array
-import codecs
 import dataclasses
 import io
 import json
 import os
+import shutil
 import struct
 import sys
 import tempfile
@@ -47,8 +47,7 @@ class Example:
 def open_text(path: Path) -> TextIO:
     """Drops a byte-order mark, and reads CRLF as LF."""
     raw = path.open("rb")
-    is_utf16 = raw.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(raw, encoding="utf-16" if is_utf16 else "utf-8-sig")
+    return io.TextIOWrapper(raw, encoding=json.detect_encoding(raw.peek(4)))
 
 
 def parts_of(path: Path) -> Iterator[str]:
@@ -251,6 +250,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as folder:
             draft = Path(folder, "draft")
             summary = convert(options.inputs, encoder, options.max_tokens, draft)
+            if output.exists():
+                for path in Path(folder).iterdir():
+                    shutil.copymode(output, path)
             output.with_suffix(".mask").unlink(missing_ok=True)
             for path in Path(folder).iterdir():
                 path.replace(output.with_suffix(path.suffix))

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cmath>
+#include <chrono>
 #include <cstdint>
 #include <cstring>
 #include <exception>
@@ -21,7 +21,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
-#include "lockstep/examples/transformer/checkpoints.h"
+#include "lockstep/examples/transformer/divergence.h"
 #include "lockstep/examples/transformer/inputs.h"
 #include "lockstep/examples/transformer/language_model.h"
 #include "lockstep/examples/transformer/optimizer.h"
@@ -32,6 +32,9 @@
 #include "lockstep/examples/transformer/report/printable.h"
 #include "lockstep/examples/transformer/report/progress.h"
 #include "lockstep/examples/transformer/report/utilisation.h"
+#include "lockstep/examples/transformer/run/checkpoints.h"
+#include "lockstep/examples/transformer/run/output_folder.h"
+#include "lockstep/examples/transformer/run/resume_point.h"
 #include "lockstep/examples/transformer/stop_signal.h"
 #include "lockstep/lockstep.h"
 #include "lockstep/tools/transformer/fail.h"
@@ -40,26 +43,43 @@ namespace transformer {
 namespace {
 
 constexpr std::int64_t kByteVocabulary = 256;
-// In fp16, one batch can overflow in forward. If this many do in a row, the weights have diverged.
-constexpr int kFp16OverflowsInARow = 10;
 
 // Ranks that disagree here would train some samples twice and others never, without an error.
 void check_ranks_agree(const lockstep::World& world, const TrainOptions& options,
                        const Inputs& inputs) {
   const std::vector<std::int64_t> plan = {
       static_cast<std::int64_t>(inputs.training.fingerprint()),
+      static_cast<std::int64_t>(inputs.training.content()),
+      static_cast<std::int64_t>(inputs.base.value_or(0)),
       inputs.validation ? static_cast<std::int64_t>(inputs.validation->fingerprint()) : 0,
       last_step(options, inputs.training, 0).value_or(-1),
       options.batch_size,
       options.accumulate,
       options.eval_every,
       options.checkpoints.save_every,
+      options.checkpoints.save ? 1 : 0,
       options.trace.empty() ? 0 : 1};
   const std::vector<at::Tensor> plans = world.all_gather(at::tensor(plan));
   for (int rank = 1; rank < world.size(); ++rank) {
     if (!plans[rank].equal(plans[0])) {
       fail("rank ", rank, " has other data than rank 0; all need the same files and flags");
     }
+  }
+}
+
+// A run on bytes can go on as it began, and so can a model that has never known a tokenizer.
+void check_text_suits_model(const Inputs& inputs, const std::optional<ResumePoint>& resume_point) {
+  const auto& folder = inputs.config.folder;
+  if (!folder || inputs.config.vocab_size() <= kByteVocabulary ||
+      (lockstep::is_checkpoint(*folder) && !has_tokenizer(*folder))) {
+    return;
+  }
+  const bool has_text =
+      inputs.training.has_text() || (inputs.validation && inputs.validation->has_text());
+  if (has_text && !(resume_point && inputs.training.has_text() &&
+                    has_same_data(resume_point->record, inputs.training))) {
+    fail("files other than .bin are read a byte at a time, which are not the tokens of '",
+         folder->string(), "': convert them with //examples/transformer:tokenise");
   }
 }
 
@@ -72,10 +92,12 @@ void check_trace_is_writable(const std::string& path) {
 
 class Trainer : public lockstep::Joinable {
  public:
-  Trainer(const TrainOptions& options, const lockstep::World& world, Inputs inputs)
+  Trainer(const TrainOptions& options, const lockstep::World& world, Inputs inputs,
+          std::optional<OutputFolder> output)
       : options_(options),
         world_(world),
         inputs_(std::move(inputs)),
+        output_(std::move(output)),
         metrics_(world.rank() == 0 && !options.metrics.empty()
                      ? std::make_optional<MetricsFile>(options.metrics)
                      : std::nullopt),
@@ -86,25 +108,29 @@ class Trainer : public lockstep::Joinable {
         model_(LanguageModel::build(inputs_.config, options.model_options, dtype_, world)),
         optimizer_(make_optimizer(model_.sharded(), options.optimizer)),
         scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)),
-        checkpoints_(options.checkpoints, inputs_, model_, *optimizer_, scaler_,
+        checkpoints_(options_, inputs_, output_, model_, *optimizer_, scaler_,
                      [this] {
                        return RunPosition{step_, inputs_.training.position_after(batches_in_pass_)};
                      }),
         profiler_(world, lockstep::ProfilerOptions().trace(!options.trace.empty())) {}
 
-  void run() {
-    start_or_resume();
-    while (!is_finished()) train_pass();
-    if (is_stopping_) {
+  void run(const std::optional<ResumePoint>& resume_point) {
+    start_or_resume(resume_point);
+    const std::int64_t first_step = step_;
+    {
+      const auto signals = output_ ? std::make_optional<StopSignals>() : std::nullopt;
+      while (!is_stopping_ && !is_at_last_step()) train_pass();
+      // An evaluation can fail, or outlast the job's time, so saving comes first.
+      if (output_ && is_at_last_step()) save_at_end(/*has_trained=*/step_ > first_step);
       checkpoints_.wait();
-      note(absl::StrCat("stopped by SIGTERM after step ", step_, "; go on with --resume"));
-      save_trace();
+    }
+    save_trace();
+    if (is_stopping_) {
+      note(absl::StrCat("stopped by a signal after step ", step_, "; go on with --output=",
+                        output_->path().string(), " --resume=", output_->path().string()));
       return;
     }
-    // An evaluation can fail, or outlast the job's time, so saving comes first.
-    if (!options_.checkpoints.output.empty()) save_final();
-    save_trace();
-    if (evaluated_at_ != step_) evaluate();
+    evaluate();
     print_sample();
   }
 
@@ -120,26 +146,50 @@ class Trainer : public lockstep::Joinable {
   }
 
  private:
-  bool is_finished() const { return is_stopping_ || (last_step_ && step_ >= *last_step_); }
+  bool is_at_last_step() const { return last_step_ && step_ >= *last_step_; }
+  bool is_finished() const { return is_stopping_ || is_at_last_step(); }
   bool is_due(std::int64_t interval) const { return interval > 0 && step_ % interval == 0; }
 
-  void start_or_resume() {
+  bool autosave_is_due() const {
+    const CheckpointOptions& saving = options_.checkpoints;
+    return output_ && saving.save_every == 0 && saving.autosave_every.count() > 0 &&
+           std::chrono::steady_clock::now() - saved_at_ >= saving.autosave_every;
+  }
+
+  void start_or_resume(const std::optional<ResumePoint>& resume_point) {
     // Each rank draws its own dropout masks.
     torch::manual_seed(options_.dealing.seed + 1 + world_.rank());
-    const std::optional<Checkpoints::Resumed> resumed = checkpoints_.resume();
-    if (resumed) {
-      step_ = resumed->position.step;
-      inputs_.training.seek(resumed->position.data);
-      if (events_) events_->resume_after(step_);
+    const Checkpoints::Resumed* resumed =
+        resume_point ? &checkpoints_.resume(*resume_point) : nullptr;
+    if (resumed != nullptr) {
+      go_on_from(resumed->record);
     } else if (inputs_.config.folder) {
       model_.load_pretrained(inputs_.config);
     }
     last_step_ = last_step(options_, inputs_.training, step_);
+    if (resumed != nullptr && options_.steps != 0 && is_at_last_step() &&
+        !has_same_data(resumed->record, inputs_.training)) {
+      fail("--resume '", resumed->folder.string(), "' has had its ", step_, " steps and ",
+           inputs_.training.epoch(),
+           " epochs on other data. To train on this too, raise --steps or --epochs");
+    }
     optimizer_->set_schedule(make_schedule(options_.optimizer, last_step_));
     progress_.emplace(std::cout, stdout_is_terminal(), last_step_);
     describe_run();
-    if (resumed) note(absl::StrCat("resumed from ", resumed->folder.string(), " at step ", step_));
+    if (resumed != nullptr) {
+      note(absl::StrCat("resumed from ", resumed->folder.string(), " at step ", step_));
+    }
+    if (output_ && !is_at_last_step()) note("checkpoints go to " + output_->path().string());
+    saved_at_ = std::chrono::steady_clock::now();
     restart_clocks();
+  }
+
+  void go_on_from(const RunRecord& record) {
+    step_ = record.position.step;
+    // A run that only evaluates may have any data.
+    if (options_.steps != 0) inputs_.training.seek(record.position.data);
+    if (record.flags.empty()) reconcile(*optimizer_, options_);
+    if (events_) events_->resume_after(step_);
   }
 
   // What comes between steps does not count as part of the next.
@@ -187,18 +237,22 @@ class Trainer : public lockstep::Joinable {
     ++step_;
     batches_in_pass_ += options_.accumulate;
     publish_report();
-    pending_report_.emplace(
-        world_, step_, step_start_,
-        RankReport{local, profiler_.poll_exposed_time().count(), is_asked_to_stop()});
+    pending_report_.emplace(world_, step_, step_start_,
+                            RankReport{local, profiler_.poll_exposed_time().count(),
+                                       is_asked_to_stop(), autosave_is_due()});
     step_start_ = pending_report_->end();
     // A GPU's report is read only once the next step has been launched, so that the GPU never runs
     // dry. But nothing is saved, evaluated or left before its loss has been seen.
     const bool saves = is_due(options_.checkpoints.save_every);
     const bool evaluates = is_due(options_.eval_every);
-    if (world_.device().is_cpu() || saves || evaluates || is_finished()) publish_report();
-    if (saves || is_stopping_) {
-      const bool later = options_.checkpoints.save_in_background;
-      note(absl::StrCat(later ? "saving " : "saved ", checkpoints_.save_step(step_).string()));
+    if (world_.device().is_cpu() || saves || autosaves_ || evaluates || is_finished())
+      publish_report();
+    if (is_at_last_step()) return;
+    if (saves || autosaves_ || is_stopping_) {
+      divergence_.check_weights(model_, inputs_, step_);
+      note_saved(saves || is_stopping_ ? checkpoints_.save_step() : checkpoints_.autosave());
+      autosaves_ = false;
+      saved_at_ = std::chrono::steady_clock::now();
       restart_clocks();
     }
     if (evaluates && !is_stopping_) evaluate();
@@ -216,16 +270,31 @@ class Trainer : public lockstep::Joinable {
     if (events_) events_->write_step(report);
     if (world_.rank() == 0) {
       progress_->show_step(report);
-      check_not_diverged(report);
+      divergence_.check_step(report);
     }
     is_stopping_ |= report.asked_to_stop;
+    autosaves_ |= report.autosave_is_due;
   }
 
-  void save_final() {
-    note(absl::StrCat("saved ", checkpoints_.save_final(step_).string()));
-    if (options_.model_options.lora_rank > 0 && !options_.checkpoints.merge_lora) {
-      note("transformers will not use its adapters; for that, resume it with --merge_lora");
+  void save_at_end(bool has_trained) {
+    const bool merges = options_.checkpoints.merge_lora;
+    // With an inherited flag, a mere evaluation would write a model to a new folder.
+    const bool is_asked =
+        options_.given.contains("merge_lora") || !options_.checkpoints.output.empty();
+    if (!has_trained && (!merges || !is_asked || output_->has_merged(step_))) return;
+    divergence_.check_weights(model_, inputs_, step_);
+    note("saved " +
+         (merges ? checkpoints_.save_merged(has_trained) : checkpoints_.save_final()).string());
+    if (merges) return;
+    // Second, as a run that is killed in between would find nothing left to train or save.
+    if (is_due(options_.checkpoints.save_every)) note_saved(checkpoints_.save_step());
+    if (options_.model_options.lora_rank > 0) {
+      note("for a model that transformers opens, resume it with --merge_lora");
     }
+  }
+
+  void note_saved(const std::filesystem::path& folder) {
+    note((options_.checkpoints.save_in_background ? "saving " : "saved ") + folder.string());
   }
 
   void save_trace() {
@@ -241,13 +310,6 @@ class Trainer : public lockstep::Joinable {
     return *peak * world_.size() /
            flops_per_token(model_.parameter_count(), inputs_.config.layers(),
                            inputs_.config.width(), inputs_.seq_len);
-  }
-
-  void check_not_diverged(const StepReport& report) {
-    non_finite_losses_ = std::isfinite(report.loss) ? 0 : non_finite_losses_ + 1;
-    if (non_finite_losses_ >= (dtype_ == at::kHalf ? kFp16OverflowsInARow : 1)) {
-      fail("the loss is not finite at step ", report.step, "; try a lower --lr");
-    }
   }
 
   // Ranks may have different numbers of batches. That needs no Join: one that is waiting in a
@@ -266,8 +328,8 @@ class Trainer : public lockstep::Joinable {
     const auto val_loss = world_.weighted_mean(loss_sum / weight, weight).item<double>();
     if (metrics_) metrics_->write_evaluation(step_, val_loss);
     if (events_) events_->write_evaluation(step_, val_loss);
-    evaluated_at_ = step_;
     note(absl::StrFormat("step %d  validation loss %.3f", step_, val_loss));
+    divergence_.check_validation(val_loss, step_, is_at_last_step());
     restart_clocks();
   }
 
@@ -275,7 +337,7 @@ class Trainer : public lockstep::Joinable {
     const bool writes_text =
         inputs_.config.vocab_size() <= kByteVocabulary && !is_mock(options_.data);
     if (world_.rank() == 0 && writes_text && options_.sample_tokens > 0) {
-      const Tokens prompt = {inputs_.training.first_sample().tokens.front()};
+      const Tokens prompt = {inputs_.training.sample(0).tokens.front()};
       const Tokens tokens = model_.generate(prompt, options_.sample_tokens, inputs_.seq_len);
       note("sample:");
       note(printable(std::string(tokens.begin(), tokens.end())));
@@ -295,12 +357,6 @@ class Trainer : public lockstep::Joinable {
       note(std::string(absl::StripTrailingAsciiWhitespace(model_.sharded().summary())));
     }
     if (is_mock(options_.data)) return;
-    if (inputs_.config.folder && inputs_.config.vocab_size() > kByteVocabulary &&
-        inputs_.training.has_text()) {
-      note(
-          "warning: files other than .bin are read a byte at a time, not with the model's "
-          "tokenizer; convert them with //examples/transformer:tokenise");
-    }
     note(absl::StrCat("samples per epoch, by rank: ",
                       absl::StrJoin(inputs_.training.samples_per_rank(), ", ")));
   }
@@ -314,6 +370,7 @@ class Trainer : public lockstep::Joinable {
   TrainOptions options_;
   lockstep::World world_;
   Inputs inputs_;
+  std::optional<OutputFolder> output_;
   // Opened before the model is built, which can take minutes, so that a bad path fails at once.
   std::optional<MetricsFile> metrics_;
   std::optional<EventFile> events_;
@@ -328,9 +385,10 @@ class Trainer : public lockstep::Joinable {
   std::optional<std::int64_t> last_step_;
   std::int64_t step_ = 0;
   std::int64_t batches_in_pass_ = 0;  // That each rank has trained, unless it ran out.
-  std::optional<std::int64_t> evaluated_at_;
   bool is_stopping_ = false;
-  int non_finite_losses_ = 0;
+  bool autosaves_ = false;  // After this step.
+  std::chrono::steady_clock::time_point saved_at_;
+  DivergenceCheck divergence_{dtype_};
   Moment step_start_{world_.device()};
   std::optional<PendingReport> pending_report_;
 };
@@ -342,16 +400,20 @@ std::string message_of(const std::exception& error) {
   return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
-void train(const TrainOptions& options, const lockstep::World& world) {
+void train(const StartOptions& start, const lockstep::World& world) {
   try {
+    const std::optional<ResumePoint> resume_point =
+        find_resume_point(world, start.resume, start.output);
+    const TrainOptions options = read_options(resume_point ? resume_point->flags() : RunFlags());
     Inputs inputs = open_inputs(options, world.rank(), world.size());
-    if (world.rank() == 0) {
-      check_folders(options.checkpoints);
-      check_trace_is_writable(options.trace);
-    }
+    if (resume_point) check_can_resume(*resume_point, resume_point->record, options, inputs);
+    check_text_suits_model(inputs, resume_point);
+    if (world.rank() == 0) check_trace_is_writable(options.trace);
     check_ranks_agree(world, options, inputs);
+    std::optional<OutputFolder> output;
+    if (options.checkpoints.save) output.emplace(world, options.checkpoints.output, resume_point);
     torch::manual_seed(options.dealing.seed);
-    Trainer(options, world, std::move(inputs)).run();
+    Trainer(options, world, std::move(inputs), std::move(output)).run(resume_point);
   } catch (const std::exception& error) {
     world.abort(message_of(error));
     throw;

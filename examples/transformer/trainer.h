@@ -4,13 +4,13 @@
 #include <string>
 
 #include "lockstep/collectives/world.h"
-#include "lockstep/examples/transformer/options.h"
+#include "lockstep/examples/transformer/flags.h"
 
 namespace transformer {
 
 /// Collective. Runs a whole job: trains, evaluates, and prints a sample. If it throws, it has first
 /// passed the message on to the other ranks.
-void train(const TrainOptions& options, const lockstep::World& world);
+void train(const StartOptions& start, const lockstep::World& world);
 
 /// What to show the user: libtorch's what() has a backtrace.
 std::string message_of(const std::exception& error);

@@ -1,10 +1,13 @@
 #include "lockstep/fsdp/checkpoint/archive.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 #include <torch/nn/module.h>
 #include <torch/serialize/input-archive.h>
 #include <torch/serialize/output-archive.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <map>
 #include <set>
 #include <string>
@@ -12,8 +15,11 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/progress.h"
 #include "lockstep/collectives/control/wire.h"
 #include "lockstep/fsdp/checkpoint/consensus.h"
+#include "lockstep/fsdp/checkpoint/contents.h"
+#include "lockstep/fsdp/checkpoint/paced_write.h"
 #include "lockstep/fsdp/shard_io.h"
 #include "lockstep/offload/io/file.h"
 
@@ -77,20 +83,21 @@ class ArchiveStore final : public TensorStore {
   Tensors values_;
 };
 
+// What to store in place of a module's own tensors.
 using Masters = std::map<const c10::TensorImpl*, at::Tensor>;
 
 // As Module::save does.
 void fill(torch::serialize::OutputArchive& archive, const torch::nn::Module& module,
           const Masters& masters) {
+  const auto stored = [&](const at::Tensor& own) {
+    const auto master = masters.find(own.unsafeGetTensorImpl());
+    return master == masters.end() ? own : master->second;
+  };
   for (const auto& item : module.named_parameters(/*recurse=*/false)) {
-    const auto master = masters.find(item.value().unsafeGetTensorImpl());
-    archive.write(item.key(), master == masters.end() ? item.value() : master->second);
+    archive.write(item.key(), stored(item.value()));
   }
   for (const auto& item : module.named_buffers(/*recurse=*/false)) {
-    // On the CPU like the masters, or every rank that loads the file would put them on rank 0's
-    // GPU.
-    const at::Tensor& buffer = item.value();
-    archive.write(item.key(), buffer.defined() ? buffer.cpu() : buffer, /*is_buffer=*/true);
+    archive.write(item.key(), stored(item.value()), /*is_buffer=*/true);
   }
   for (const auto& child : module.named_children()) {
     if (!child.value()->is_serializable()) continue;
@@ -100,19 +107,43 @@ void fill(torch::serialize::OutputArchive& archive, const torch::nn::Module& mod
   }
 }
 
-void replace_file(torch::serialize::OutputArchive& archive, const fs::path& path) {
+void refuse_to_replace_finite(const fs::path& path, const Layout& layout, const Masters& masters) {
+  if (std::error_code error; !fs::exists(path, error)) return;
+  std::optional<Tensors> earlier;
+  for (const Parameter& parameter : layout.parameters) {
+    if (is_finite(masters.at(parameter.tensor.unsafeGetTensorImpl()))) continue;
+    if (!earlier) earlier = read_archive(path);
+    if (earlier->contains(parameter.name) && !is_finite(earlier->at(parameter.name))) continue;
+    throw Error(absl::StrCat("cannot save to '", path.string(), "': '", parameter.name,
+                             "' is not finite, and would replace weights that are"));
+  }
+}
+
+void replace_file(torch::serialize::OutputArchive& archive, const fs::path& name) {
+  struct stat earlier{};
+  const bool exists = stat(name.c_str(), &earlier) == 0;
+  // A symbolic link stays, and its target is replaced.
+  const fs::path path = exists ? fs::canonical(name) : name;
   const fs::path unfinished = fs::path(path) += ".lockstep-draft";
   const absl::Cleanup tidy = [&] {
     std::error_code ignored;
     fs::remove(unfinished, ignored);
   };
-  const File file(unfinished, O_WRONLY | O_CREAT | O_TRUNC);
+  const File file(unfinished, O_WRONLY | O_CREAT | O_TRUNC,
+                  exists ? S_IRUSR | S_IWUSR : DEFFILEMODE);
+  if (exists) {
+    // The group's rights are for that group alone.
+    const bool keeps_group = fchown(file.descriptor(), -1, earlier.st_gid) == 0;
+    fchmod(file.descriptor(), earlier.st_mode & (keeps_group ? ACCESSPERMS : S_IRWXU | S_IRWXO));
+  }
   // libtorch's writer ends the process if a write fails while it is closing.
   std::exception_ptr failure;
   std::int64_t offset = 0;
   archive.save_to([&](const void* data, std::size_t size) {
     try {
-      if (!failure && data != nullptr) file.write({static_cast<const char*>(data), size}, offset);
+      if (!failure && data != nullptr) {
+        write_paced(file, {static_cast<const char*>(data), size}, offset);
+      }
     } catch (const Error&) {
       failure = std::current_exception();
     }
@@ -164,12 +195,21 @@ void write_archive(const torch::nn::Module& module, Engine& engine, const fs::pa
     const Flat& flat = engine.layout().flats[parameter.flat];
     const at::Tensor values =
         assemble(engine.context(), flat, flat.shard, flat.owned, parameter.range);
+    report_progress();
     if (runtime.rank() != 0) continue;
     masters[parameter.tensor.unsafeGetTensorImpl()] =
         parameter.shaped(values.cpu()).detach().requires_grad_(parameter.tensor.requires_grad());
   }
+  // On the CPU like the masters, or every rank that loads the file would put them on rank 0's GPU.
+  const std::vector<NamedTensor> local = engine.local_tensors().list();
+  const std::vector<LocalTensors::Choice> choices = engine.local_tensors().choose(0);
+  for (std::size_t i = 0; i < local.size(); ++i) {
+    masters[local[i].tensor.unsafeGetTensorImpl()] =
+        choices[i].chosen.tensor.cpu().detach().requires_grad_(local[i].tensor.requires_grad());
+  }
   all_or_none(runtime, [&] {
     if (runtime.rank() != 0) return;
+    refuse_to_replace_finite(path, engine.layout(), masters);
     torch::serialize::OutputArchive archive(std::make_shared<torch::jit::CompilationUnit>());
     fill(archive, module, masters);
     replace_file(archive, path);

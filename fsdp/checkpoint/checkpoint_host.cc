@@ -34,7 +34,7 @@ void hide(Contents& contents, const std::vector<std::string>& names) {
     }
   };
   hide_among(contents.sharded);
-  hide_among(contents.local);
+  hide_among(contents.shared);
   if (!left.empty()) {
     throw Error(absl::StrCat("hidden_tensors names '", *left.begin(),
                              "', which is no tensor of the first model"));
@@ -48,14 +48,7 @@ OpenCheckpoint open_checkpoint(const fs::path& folder, int rank, int ranks) {
         fs::exists(folder, error) ? absl::StrCat("has no ", kManifestName) : "does not exist"));
   }
   const Manifest manifest = read_manifest(folder / kManifestName);
-  BlockChecker checker(rank, ranks);
-  std::vector<StoredTensor> tensors;
-  for (const auto& [name, record] : manifest.files) {
-    checker.check(folder / name, record);
-    if (!name.ends_with(".safetensors")) continue;
-    std::ranges::move(read_safetensors_header(folder / name), std::back_inserter(tensors));
-  }
-  return {TensorStore(folder, std::move(tensors)), manifest.ranks};
+  return {TensorStore(folder, check_and_list(folder, manifest, rank, ranks)), manifest.ranks};
 }
 
 }  // namespace
@@ -150,8 +143,7 @@ std::vector<std::string> CheckpointHost::list(const fs::path& parent, CallSite s
                   finish_save();
                   all_or_none(runtime(), [&] {
                     if (world_.rank() != 0) return;
-                    for (const FoundCheckpoint& found : checkpoints_in(parent))
-                      paths.push_back(found.path);
+                    for (const fs::path& path : list_checkpoints(parent)) paths.push_back(path);
                   });
                   paths = decode<std::vector<std::string>>(runtime().channel().any(
                       world_.rank() == 0 ? encode(paths) : "", "load_newest"));
@@ -182,36 +174,37 @@ void CheckpointHost::perform(const Meeting& meeting, const RankSet& active) {
   WireReader(meeting.arguments)
       .read(folder, options.background(), keep_last, options.replace(), options.hidden_tensors());
   if (keep_last > 0) options.keep_last(keep_last);
-  start_save(without_final_slash(folder), options, active.list().front());
+  start_save(without_final_slash(folder), options, active);
   if (!options.background()) finish_save();
 }
 
-void CheckpointHost::start_save(const fs::path& folder, const SaveOptions& options, int source) {
-  Contents contents = collect(options, source);
+void CheckpointHost::start_save(const fs::path& folder, const SaveOptions& options,
+                                const RankSet& active) {
+  Contents contents = collect(options, active);
+  std::optional<File> lock;
   all_or_none(runtime(), [&] {
     if (world_.rank() != 0) return;
     if (options.keep_last()) clear_leftovers(folder);
-    start_draft(folder, options.replace());
+    lock = start_draft(folder, options.replace());
   });
-  auto draft =
-      std::make_unique<Draft>(folder, options, world_.rank(), world_.size(), runtime().monitor());
+  auto draft = std::make_unique<Draft>(folder, std::move(lock), options, world_.rank(),
+                                       world_.size(), runtime().monitor());
   const absl::Cleanup on_failure = [&] {
     if (draft) draft->abandon();
   };
-  write_contents(runtime(), std::move(contents), source, files_, *draft);
+  write_contents(runtime(), std::move(contents), active.list().front(), files_, *draft);
   draft->close();
   draft_ = std::move(draft);
 }
 
-Contents CheckpointHost::collect(const SaveOptions& options, int source) {
-  Contents contents{.is_source = world_.rank() == source};
+Contents CheckpointHost::collect(const SaveOptions& options, const RankSet& active) {
+  Contents contents{.is_source = world_.rank() == active.list().front()};
   std::string outline;
   all_or_none(runtime(), [&] {
     for (const auto& [name, section] : sections_) {
       section.collect(contents);
-      outline += encode(name);
+      outline += encode(name, static_cast<bool>(section.agree));
     }
-    hide(contents, options.hidden_tensors());
     for (const ShardedEntry& entry : contents.sharded) {
       outline += encode(entry.name, entry.engine->context().id);
     }
@@ -223,6 +216,10 @@ Contents CheckpointHost::collect(const SaveOptions& options, int source) {
     throw Error(absl::StrCat("rank ", world_.rank(),
                              " has added other things to its Checkpointer than rank 0 has"));
   });
+  for (const auto& [name, section] : sections_) {
+    if (section.agree) section.agree(contents, active);
+  }
+  all_or_none(runtime(), [&] { hide(contents, options.hidden_tensors()); });
   return contents;
 }
 

@@ -39,8 +39,9 @@ class CheckpointHost final : public Participant {
 
   void hold(const Meeting& meeting, CallSite site);
   void perform(const Meeting& meeting, const RankSet& active);
-  void start_save(const std::filesystem::path& folder, const SaveOptions& options, int source);
-  Contents collect(const SaveOptions& options, int source);
+  void start_save(const std::filesystem::path& folder, const SaveOptions& options,
+                  const RankSet& active);
+  Contents collect(const SaveOptions& options, const RankSet& active);
   void finish_save();
   void restore(const std::filesystem::path& folder, const LoadOptions& options);
 

@@ -1,16 +1,13 @@
 #include "lockstep/fsdp/checkpoint/checkpointer.h"
 
-#include <ATen/ops/tensor.h>
-
 #include <cstdio>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "lockstep/fsdp/checkpoint/checkpoint_host.h"
-#include "lockstep/fsdp/checkpoint/format/series.h"
+#include "lockstep/fsdp/checkpoint/sampler_section.h"
 #include "lockstep/fsdp/model_access.h"
 #include "lockstep/fsdp/optim/grad_scaler.h"
-#include "lockstep/join/distributed_sampler.h"
 
 namespace lockstep {
 namespace {
@@ -21,13 +18,6 @@ using internal::Section;
 
 std::string read_bytes(const OpenCheckpoint& open, const std::string& name) {
   return internal::bytes_of(open.store.read_whole(open.store.require(name)));
-}
-
-// Checkpoints store it.
-std::string order_of(const DistributedSampler& sampler) {
-  const SamplerOptions& options = sampler.options();
-  return absl::StrCat(sampler.dataset_size(), " samples ",
-                      options.shuffle() ? absl::StrCat("with seed ", options.seed()) : "in order");
 }
 
 }  // namespace
@@ -69,29 +59,7 @@ void Checkpointer::add(const std::string& name, GradScaler& scaler) {
 
 void Checkpointer::add(const std::string& name, const DistributedSampler& sampler,
                        std::function<std::size_t()> batches) {
-  const std::string key = absl::StrCat("sampler/", name, "/position");
-  const std::string order_key = absl::StrCat("sampler/", name, "/order");
-  const auto collect = [=, batches = std::move(batches)](Contents& contents) {
-    if (!contents.is_source) return;
-    const auto [epoch, samples] = sampler.position_after(batches());
-    const std::vector fields = {static_cast<std::int64_t>(epoch),
-                                static_cast<std::int64_t>(samples)};
-    contents.shared.push_back({key, at::tensor(fields, at::kLong)});
-    contents.shared.push_back({order_key, internal::tensor_of_bytes(order_of(sampler))});
-  };
-  const auto prepare = [=](const OpenCheckpoint& open) -> Section::Restore {
-    const at::Tensor fields = open.store.read_whole(open.store.require(key, {2}, at::kLong));
-    const SamplerPosition position{static_cast<std::uint64_t>(fields[0].item<std::int64_t>()),
-                                   static_cast<std::uint64_t>(fields[1].item<std::int64_t>())};
-    const std::string order = read_bytes(open, order_key);
-    if (position.samples > 0 && order != order_of(sampler)) {
-      throw Error(absl::StrCat("'", open.store.path().string(), "' stopped within an epoch of ",
-                               order, ", and the sampler now has ", order_of(sampler),
-                               ". Restore those, or name the sampler in LoadOptions::skip"));
-    }
-    return [position, shared = DistributedSampler(sampler)]() mutable { shared.seek(position); };
-  };
-  host_->add(name, {collect, prepare});
+  host_->add(name, internal::sampler_section(name, host_->runtime(), sampler, std::move(batches)));
 }
 
 void Checkpointer::add_shared(const std::string& name, std::function<std::string()> save,
@@ -158,7 +126,5 @@ std::optional<std::filesystem::path> Checkpointer::load_newest(const std::filesy
   if (damage.empty()) return std::nullopt;
   throw DamagedFile(absl::StrCat("no checkpoint in '", parent.string(), "' is whole: ", damage[0]));
 }
-
-bool is_checkpoint(const std::filesystem::path& folder) { return internal::is_checkpoint(folder); }
 
 }  // namespace lockstep

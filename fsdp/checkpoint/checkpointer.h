@@ -30,11 +30,13 @@ struct SaveOptions {
   TORCH_ARG(bool, background) = false;
   /// Afterwards, removes all but this many of the newest checkpoints that lie beside this one and
   /// whose names differ from its own only in a final number, as step-100 does from step-200. What
-  /// killed saves of those left is removed too.
+  /// killed saves of those left is removed too. Weights that are not finite push out none that are.
   TORCH_ARG(std::optional<int>, keep_last);
-  /// With true, a checkpoint of the same name is replaced, once the new one is whole.
+  /// With true, a checkpoint of the same name is replaced, once the new one is whole. Files that
+  /// Lockstep did not write are kept, here and above.
   TORCH_ARG(bool, replace) = false;
   /// Tensors of the first model to store with the training state, where transformers does not look.
+  /// If that is all of them, it finds no model, and load_weights still does.
   TORCH_ARG(std::vector<std::string>, hidden_tensors);
 };
 
@@ -75,8 +77,8 @@ class Checkpointer {
   void add(const std::string& name, Optimizer& optimizer);
   /// A disabled scaler stores nothing, and a checkpoint without one leaves it as it is.
   void add(const std::string& name, GradScaler& scaler);
-  /// `batches` returns how many this rank has trained in the current pass. After a load, the next
-  /// pass starts from there.
+  /// `batches` returns how many this rank has trained in the current pass, and is called on every
+  /// rank, joined or not. After a load, the next pass has what no rank has trained.
   void add(const std::string& name, const DistributedSampler& sampler,
            std::function<std::size_t()> batches);
 
@@ -108,9 +110,9 @@ class Checkpointer {
   /// changed nothing.
   void load(const std::filesystem::path& folder, const LoadOptions& options = {},
             CallSite site = CallSite::current());
-  /// Collective, likewise. Loads the newest whole checkpoint among those in `parent`, and returns
-  /// its path, or nothing if there is no checkpoint. Rank 0 reports each damaged one that is passed
-  /// over on standard error. If all are damaged, it throws.
+  /// Collective, likewise. Loads the first whole checkpoint of list_checkpoints(parent), and
+  /// returns its path, or nothing if there is no checkpoint. Rank 0 reports each damaged one that
+  /// is passed over on standard error. If all are damaged, it throws.
   std::optional<std::filesystem::path> load_newest(const std::filesystem::path& parent,
                                                    const LoadOptions& options = {},
                                                    CallSite site = CallSite::current());
@@ -121,5 +123,11 @@ class Checkpointer {
 
 /// Whether `folder` was written by Checkpointer::save. It may be damaged. Not collective.
 bool is_checkpoint(const std::filesystem::path& folder);
+/// Those in `parent`, newest first, but any whose weights are not finite last. Not collective.
+std::vector<std::filesystem::path> list_checkpoints(const std::filesystem::path& parent);
+/// What add_shared saved under `name`, if anything, for settings that are needed before a model is
+/// built. Throws a DamagedFile if that part of the checkpoint is. Not collective.
+std::optional<std::string> read_shared(const std::filesystem::path& folder,
+                                       const std::string& name);
 
 }  // namespace lockstep

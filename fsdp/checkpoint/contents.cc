@@ -3,10 +3,18 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 
 #include "absl/strings/str_cat.h"
 
 namespace lockstep::internal {
+
+bool is_reserved(std::string_view name) {
+  constexpr std::array kPrefixes{"checkpoint/", "model/",  "optimizer/", "rank/",
+                                 "sampler/",    "scaler/", "user/"};
+  return std::ranges::any_of(kPrefixes, [&](const char* each) { return name.starts_with(each); });
+}
 
 std::string rank_name(std::int64_t rank, std::string_view name) {
   return absl::StrCat("rank/", rank, "/", name);
@@ -21,6 +29,12 @@ at::Tensor tensor_of_bytes(std::string_view bytes) {
 std::string bytes_of(const at::Tensor& tensor) {
   const std::span<char> memory = memory_of(tensor);
   return {memory.begin(), memory.end()};
+}
+
+bool is_finite(const at::Tensor& tensor) {
+  if (!tensor.is_floating_point() || tensor.element_size() == 1 || tensor.numel() == 0) return true;
+  const auto [least, most] = tensor.aminmax();  // One pass, and no copy. A NaN comes through.
+  return std::isfinite(least.item<double>()) && std::isfinite(most.item<double>());
 }
 
 }  // namespace lockstep::internal

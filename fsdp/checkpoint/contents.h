@@ -36,15 +36,17 @@ struct WholeEntry {
 struct Contents {
   bool is_source = false;               // It is the first active rank.
   std::vector<ShardedEntry> sharded{};  // The same list on all ranks.
-  std::vector<WholeEntry> shared{};     // Only the source's are stored.
-  std::vector<WholeEntry> local{};      // The source's, and each other rank's that differs from it.
+  std::vector<WholeEntry> shared{};     // Only the source's are stored. All have the weights.
   std::vector<WholeEntry> per_rank{};
 };
 
+// The first model's tensors have no prefix, and all else has one that this knows.
+bool is_reserved(std::string_view name);
 // The name under which a rank's own version of an entry is stored.
 std::string rank_name(std::int64_t rank, std::string_view name);
 
 at::Tensor tensor_of_bytes(std::string_view bytes);
 std::string bytes_of(const at::Tensor& tensor);
+bool is_finite(const at::Tensor& tensor);
 
 }  // namespace lockstep::internal

@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
 #include "lockstep/fsdp/checkpoint/format/series.h"
+#include "lockstep/fsdp/checkpoint/paced_write.h"
 
 namespace lockstep::internal {
 namespace {
@@ -22,17 +23,24 @@ fs::path receipt_path(const fs::path& folder, int rank) {
   return folder / kStateFolder / absl::StrCat(".receipt-", rank);
 }
 
+// It appears whole or not at all.
 void write_whole(const fs::path& path, std::string_view bytes) {
-  const File file = File::create(path);
-  file.write(bytes, 0);
-  file.sync();
+  const fs::path unfinished = fs::path(path) += ".part";
+  {
+    const File file = File::create(unfinished);
+    file.write(bytes, 0);
+    file.sync();
+  }
+  rename_path(unfinished, path);
 }
 
 }  // namespace
 
-Draft::Draft(fs::path path, SaveOptions options, int rank, int ranks, const Monitor& monitor)
+Draft::Draft(fs::path path, std::optional<File> lock, SaveOptions options, int rank, int ranks,
+             const Monitor& monitor)
     : path_(std::move(path)),
       folder_(draft_of(path_)),
+      lock_(std::move(lock)),
       options_(std::move(options)),
       rank_(rank),
       ranks_(ranks),
@@ -73,7 +81,11 @@ void Draft::await_publication(bool all_written) {
 void Draft::abandon() noexcept {
   abandoned_ = true;
   publishing_ = {};
-  if (rank_ == 0) try_remove_path(folder_);  // If it fails, the next save tries again.
+  try {
+    if (rank_ == 0) remove_draft(path_);
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The next save tries again.
+  }
 }
 
 void Draft::write(const std::string& file, const at::Tensor& piece) {
@@ -91,17 +103,14 @@ void Draft::write(const std::string& file, const at::Tensor& piece) {
   const std::span<char> memory = memory_of(piece);
   const std::string_view bytes(memory.data(), memory.size());
   FileRecord& record = receipt_.files[file];
-  open_->write(bytes, record.bytes);
+  write_paced(*open_, bytes, record.bytes);
   record.extend(bytes);
 }
 
 void Draft::write_receipt() {
   if (open_) open_->sync();
   open_.reset();
-  const fs::path path = receipt_path(folder_, rank_);
-  const fs::path unfinished = fs::path(path) += ".part";
-  write_whole(unfinished, manifest_text(receipt_));
-  rename_path(unfinished, path);
+  write_whole(receipt_path(folder_, rank_), manifest_text(receipt_));
 }
 
 Manifest Draft::collect_receipts() const {
@@ -115,7 +124,9 @@ Manifest Draft::collect_receipts() const {
       }
       std::this_thread::sleep_for(kPollInterval);
     }
-    manifest.files.merge(read_manifest(path).files);
+    Manifest receipt = read_manifest(path);
+    manifest.files.merge(receipt.files);
+    manifest.is_finite &= receipt.is_finite;
     remove_path(path);
   }
   return manifest;
@@ -129,7 +140,7 @@ void Draft::publish() {
   }
   ++manifest.serial;
   write_whole(folder_ / kManifestName, manifest_text(manifest));
-  publish_draft(path_);
+  publish_draft(path_, manifest.is_finite);
   if (options_.keep_last()) prune_series(path_, *options_.keep_last());
 }
 

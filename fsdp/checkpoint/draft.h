@@ -19,11 +19,12 @@
 
 namespace lockstep::internal {
 
-// One rank's part. Rank 0 must have called start_draft().
+// One rank's part.
 class Draft {
  public:
-  Draft(std::filesystem::path path, SaveOptions options, int rank, int ranks,
-        const Monitor& monitor);
+  // `lock` is what start_draft() gave rank 0.
+  Draft(std::filesystem::path path, std::optional<File> lock, SaveOptions options, int rank,
+        int ranks, const Monitor& monitor);
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
   ~Draft();
@@ -32,6 +33,7 @@ class Draft {
   // pieces must follow each other. A failure is kept for await_files(), so that the rank can go on
   // sending others their pieces.
   void append(const std::string& file, at::Tensor piece);
+  void note_not_finite() { receipt_.is_finite = false; }
   // There are no more pieces.
   void close();
 
@@ -51,6 +53,7 @@ class Draft {
 
   std::filesystem::path path_;
   std::filesystem::path folder_;
+  std::optional<File> lock_;
   SaveOptions options_;
   int rank_;
   int ranks_;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -29,7 +28,8 @@ ModelLoad::ModelLoad(Engine& engine, const TensorStore& store, const WeightOptio
     : engine_(engine), store_(store) {
   engine.pager().check_unpinned();
   std::map<std::string, at::Tensor> targets;
-  for (const auto& [name, tensor] : engine.names()) targets.emplace(name, tensor);
+  const std::vector<NamedTensor> names = engine.names();
+  for (const NamedTensor& named : names) targets.emplace(named.name, named.tensor);
 
   std::map<const c10::TensorImpl*, Pair> filled;
   for (const auto& [stored_name, source] : store.tensors()) {
@@ -50,9 +50,10 @@ ModelLoad::ModelLoad(Engine& engine, const TensorStore& store, const WeightOptio
       ties_.emplace_back(first->second, pair);
     }
   }
-  for (const auto& [name, tensor] : engine.names()) {
-    if (filled.emplace(tensor.unsafeGetTensorImpl(), Pair()).second)
-      report_.missing.push_back(name);
+  for (const NamedTensor& named : names) {
+    if (filled.emplace(named.tensor.unsafeGetTensorImpl(), Pair()).second) {
+      report_.missing.push_back(named.name);
+    }
   }
   if (options.strict() && !(report_.missing.empty() && report_.unexpected.empty())) {
     throw Error(absl::StrCat("'", store.path().string(), "' does not match the model.",
@@ -80,6 +81,7 @@ void ModelLoad::apply() const {
                           layout.shard_of(*index), *engine_.context().offloader);
       } else {
         target.copy_(store_.read_whole(*source, transposed));
+        engine_.local_tensors().note_loaded(target, /*stands_for_all=*/true);
       }
     }
   });
@@ -97,18 +99,6 @@ at::Tensor ModelLoad::values_of(const Pair& pair) const {
   store_.read_owned(*pair.source, pair.transposed, parameter, flat.owned, {values, Tier::kHost},
                     *engine_.context().offloader);
   return values;
-}
-
-std::vector<NamedTensor> local_tensors(const Engine& engine) {
-  std::vector<NamedTensor> tensors;
-  std::set<const c10::TensorImpl*> seen;
-  for (const NamedTensor& named : engine.names()) {
-    if (!engine.layout().find(named.tensor) &&
-        seen.insert(named.tensor.unsafeGetTensorImpl()).second) {
-      tensors.push_back(named);
-    }
-  }
-  return tensors;
 }
 
 }  // namespace lockstep::internal

@@ -38,7 +38,4 @@ class ModelLoad {
   WeightReport report_;
 };
 
-// A model's buffers and ignored parameters, tied ones once.
-std::vector<NamedTensor> local_tensors(const Engine& engine);
-
 }  // namespace lockstep::internal

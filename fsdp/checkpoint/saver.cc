@@ -4,13 +4,11 @@
 
 #include <algorithm>
 #include <functional>
-#include <set>
 #include <utility>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/control/progress.h"
 #include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/shard_io.h"
 
@@ -154,16 +152,25 @@ void write_file(Runtime& runtime, const Hands& hands, std::vector<WholeEntry> wh
     std::vector<const Piece*> wanted;
     for (const auto& list : pieces) wanted.push_back(round < list.size() ? &list[round] : nullptr);
     at::Tensor piece = send_to_writers(runtime, wanted);
-    if (wanted[runtime.rank()] != nullptr) draft.append(file, std::move(piece));
+    report_progress();
+    if (wanted[runtime.rank()] == nullptr) continue;
+    if (!is_finite(piece)) draft.note_not_finite();
+    draft.append(file, std::move(piece));
   }
-  for (WholeEntry& entry : whole) draft.append(file, std::move(entry.values));
+  for (WholeEntry& entry : whole) {
+    // A buffer may well hold infinities, as a mask does.
+    if (entry.is_weight && !is_finite(entry.values) && entry.values.isnan().any().item<bool>()) {
+      draft.note_not_finite();
+    }
+    draft.append(file, std::move(entry.values));
+  }
 }
 
 // By writer; empty for one that has no weights to write.
-std::vector<std::string> weight_files(const Hands& hands, int source) {
+std::vector<std::string> weight_files(const Hands& hands, int source, bool has_weights) {
   std::vector<int> writers;
   for (int rank = 0; rank < std::ssize(hands); ++rank) {
-    if (!hands[rank].empty() || rank == source) writers.push_back(rank);
+    if (!hands[rank].empty() || (rank == source && has_weights)) writers.push_back(rank);
   }
   std::vector<std::string> files(hands.size());
   for (std::size_t i = 0; i < writers.size(); ++i) {
@@ -198,37 +205,17 @@ void copy_to_host(std::vector<WholeEntry>& entries) {
   }
 }
 
-// Collective. Makes the source's local entries shared, and others' per-rank where they differ.
-void settle_local_entries(Runtime& runtime, Contents& contents) {
-  std::vector<std::string> prints;
-  for (const auto& [name, values, is_weight] : contents.local) {
-    const std::span<char> memory = memory_of(values);
-    prints.push_back(encode(name, values.sizes().vec(), values.scalar_type(),
-                            static_cast<std::uint32_t>(absl::ComputeCrc32c(
-                                std::string_view(memory.data(), memory.size())))));
-  }
-  const auto listed = decode<std::vector<std::string>>(
-      runtime.channel().any(contents.is_source ? encode(prints) : "", "a checkpoint"));
-  const std::set<std::string> of_source(listed.begin(), listed.end());
-  for (std::size_t i = 0; i < prints.size(); ++i) {
-    if (contents.is_source) {
-      contents.shared.push_back(contents.local[i]);
-    } else if (!of_source.contains(prints[i])) {
-      contents.per_rank.push_back(contents.local[i]);
-    }
-  }
-  contents.local.clear();
-}
-
 }  // namespace
 
 void write_contents(Runtime& runtime, Contents contents, int source,
                     const std::map<std::string, std::string>& files, Draft& draft) {
+  // With all hidden, there is no file that transformers could take for a model.
+  const bool has_weights = std::ranges::any_of(contents.sharded, &ShardedEntry::is_weight) ||
+                           std::ranges::any_of(contents.shared, &WholeEntry::is_weight);
   all_or_none(runtime, [&] {
     if (!contents.is_source) contents.shared.clear();
-    for (auto* list : {&contents.shared, &contents.local, &contents.per_rank}) copy_to_host(*list);
+    for (auto* list : {&contents.shared, &contents.per_rank}) copy_to_host(*list);
   });
-  settle_local_entries(runtime, contents);
   std::vector<WholeEntry> weights;
   std::vector<WholeEntry> state;
   for (const WholeEntry& entry : contents.shared)
@@ -238,12 +225,12 @@ void write_contents(Runtime& runtime, Contents contents, int source,
   }
 
   const Hands hands = deal(contents.sharded, /*weights=*/true, runtime.size());
-  const std::vector<std::string> names = weight_files(hands, source);
+  const std::vector<std::string> names = weight_files(hands, source, has_weights);
   write_file(runtime, hands, weights, names[runtime.rank()], draft);
   write_file(runtime, deal(contents.sharded, /*weights=*/false, runtime.size()), std::move(state),
              absl::StrCat(kStateFolder, "/rank-", runtime.rank(), ".safetensors"), draft);
   if (!contents.is_source) return;
-  if (names[source] != kWeightsName) {
+  if (has_weights && names[source] != kWeightsName) {
     draft.append(kIndexName, tensor_of_bytes(index_of(hands, names, source, weights)));
   }
   for (const auto& [name, bytes] : files) draft.append(name, tensor_of_bytes(bytes));

@@ -20,13 +20,6 @@ namespace {
 // Holds the name of the model whose tensors are the weights.
 constexpr char kFirstModel[] = "checkpoint/first_model";
 
-// The first model's tensors have no prefix, and all else has one of these.
-bool is_reserved(std::string_view name) {
-  constexpr std::array kPrefixes{"checkpoint/", "model/",  "optimizer/", "rank/",
-                                 "sampler/",    "scaler/", "user/"};
-  return std::ranges::any_of(kPrefixes, [&](const char* each) { return name.starts_with(each); });
-}
-
 void refuse_reserved_names(Engine& engine) {
   const auto check = [](const std::string& name) {
     if (!is_reserved(name)) return;
@@ -34,26 +27,37 @@ void refuse_reserved_names(Engine& engine) {
                              "', as it uses the part up to the slash itself"));
   };
   for (const Parameter& parameter : engine.layout().parameters) check(parameter.name);
-  for (const NamedTensor& local : local_tensors(engine)) check(local.name);
+  for (const NamedTensor& local : engine.local_tensors().list()) check(local.name);
+}
+
+std::string model_prefix(const std::string& name, bool is_first) {
+  return is_first ? "" : absl::StrCat("model/", name, "/");
 }
 
 void collect_model(const std::string& name, Engine& engine, bool is_first, Contents& contents) {
-  const std::string prefix = is_first ? "" : absl::StrCat("model/", name, "/");
+  const std::string prefix = model_prefix(name, is_first);
   const Layout& layout = engine.layout();
   for (int i = 0; i < layout.parameter_count(); ++i) {
     contents.sharded.push_back(
         {prefix + layout.parameters[i].name, is_first, &engine, i, layout.shard_of(i)});
   }
-  for (const NamedTensor& local : local_tensors(engine)) {
-    contents.local.push_back({prefix + local.name, local.tensor, is_first});
-  }
   if (is_first) contents.shared.push_back({kFirstModel, tensor_of_bytes(name)});
 }
 
-Section::Restore prepare_model(const std::string& name, Engine& engine, const TensorStore& store) {
+void agree_on_local_tensors(const std::string& prefix, Engine& engine, int source,
+                            Contents& contents) {
+  for (const auto& [chosen, own] : engine.local_tensors().choose(source)) {
+    contents.shared.push_back({prefix + chosen.name, chosen.tensor, /*is_weight=*/prefix.empty()});
+    if (own.defined()) contents.per_rank.push_back({prefix + chosen.name, own});
+  }
+}
+
+Section::Restore prepare_model(const std::string& name, Engine& engine,
+                               const OpenCheckpoint& open) {
+  const TensorStore& store = open.store;
   const StoredTensor* first = store.find(kFirstModel);
   const std::string first_name = first == nullptr ? "" : bytes_of(store.read_whole(*first));
-  const std::string prefix = name == first_name ? "" : absl::StrCat("model/", name, "/");
+  const std::string prefix = model_prefix(name, name == first_name);
   const auto own_name = [&](std::string_view stored) -> std::optional<std::string> {
     if (!absl::ConsumePrefix(&stored, prefix)) return std::nullopt;
     if (prefix.empty() && is_reserved(stored)) return std::nullopt;
@@ -66,15 +70,19 @@ Section::Restore prepare_model(const std::string& name, Engine& engine, const Te
   const ModelLoad loading(engine, store, WeightOptions().rename(own_name));
 
   std::vector<std::pair<at::Tensor, const StoredTensor*>> own;
-  for (const auto& [local_name, tensor] : local_tensors(engine)) {
-    const StoredTensor* mine = store.find(rank_name(engine.runtime().rank(), prefix + local_name));
-    if (mine == nullptr) continue;
-    require_fit(*mine, tensor.sizes(), tensor.scalar_type());
-    own.emplace_back(tensor, mine);
+  for (const NamedTensor& local : engine.local_tensors().list()) {
+    const StoredTensor* mine = store.find(rank_name(engine.runtime().rank(), prefix + local.name));
+    // With fewer ranks, the one whose version stands for all may be gone.
+    if (mine == nullptr || engine.runtime().size() < open.ranks) continue;
+    require_fit(*mine, local.tensor.sizes(), local.tensor.scalar_type());
+    own.emplace_back(local.tensor, mine);
   }
-  return [loading, own, &store] {
+  return [loading, own, &store, &engine] {
     loading.apply();
-    for (const auto& [tensor, stored] : own) tensor.copy_(store.read_whole(*stored));
+    for (const auto& [tensor, stored] : own) {
+      tensor.copy_(store.read_whole(*stored));
+      engine.local_tensors().note_loaded(tensor, /*stands_for_all=*/false);
+    }
   };
 }
 
@@ -228,8 +236,13 @@ std::map<std::string, at::Generator> generators_of(c10::Device device) {
 Section model_section(const std::string& name, const std::shared_ptr<Engine>& engine,
                       bool is_first) {
   if (is_first) refuse_reserved_names(*engine);
-  return {[=](Contents& contents) { collect_model(name, *engine, is_first, contents); },
-          [=](const OpenCheckpoint& open) { return prepare_model(name, *engine, open.store); }};
+  return {.collect = [=](Contents& contents) { collect_model(name, *engine, is_first, contents); },
+          .prepare = [=](const OpenCheckpoint& open) { return prepare_model(name, *engine, open); },
+          .agree =
+              [=](Contents& contents, const RankSet& active) {
+                agree_on_local_tensors(model_prefix(name, is_first), *engine, active.list().front(),
+                                       contents);
+              }};
 }
 
 Section optimizer_section(const std::string& name, ShardedOptimizer& optimizer) {

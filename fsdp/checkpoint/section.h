@@ -19,7 +19,7 @@ struct OpenCheckpoint {
   bool keep_hyperparameters = false;
 };
 
-// One of the things that a Checkpointer was given. Neither function communicates.
+// One of the things that a Checkpointer was given. Only `agree` communicates.
 struct Section {
   using Restore = std::function<void()>;
 
@@ -28,6 +28,8 @@ struct Section {
   std::function<Restore(const OpenCheckpoint&)> prepare;
   // The user's code can refuse a checkpoint while restoring it, and so goes first.
   bool is_users = false;
+  // Collective. Adds what depends on all ranks, once they are known to have the same sections.
+  std::function<void(Contents&, const RankSet& active)> agree{};
 };
 
 // The first model's tensors are stored as weights, under their own names.

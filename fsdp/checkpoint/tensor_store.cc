@@ -78,6 +78,18 @@ at::Tensor TensorStore::read(const StoredTensor& tensor, const Range& elements) 
   return values;
 }
 
+std::vector<StoredTensor> check_and_list(const std::filesystem::path& folder,
+                                         const Manifest& manifest, int share, int shares) {
+  BlockChecker checker(share, shares);
+  std::vector<StoredTensor> tensors;
+  for (const auto& [name, record] : manifest.files) {
+    checker.check(folder / name, record);
+    if (!name.ends_with(".safetensors")) continue;
+    std::ranges::move(read_safetensors_header(folder / name), std::back_inserter(tensors));
+  }
+  return tensors;
+}
+
 void require_fit(const StoredTensor& tensor, at::IntArrayRef shape, at::ScalarType dtype,
                  bool transposed) {
   const std::string what = c10::str("'", tensor.file.string(), "' holds '", tensor.name, "'");

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/fsdp/checkpoint/format/manifest.h"
 #include "lockstep/fsdp/checkpoint/format/safetensors.h"
 #include "lockstep/fsdp/layout.h"
 
@@ -43,6 +44,10 @@ class TensorStore {
   std::filesystem::path path_;
   std::map<std::string, StoredTensor> tensors_;
 };
+
+// Checks one of `shares` parts of a checkpoint's bytes, and lists all of its tensors.
+std::vector<StoredTensor> check_and_list(const std::filesystem::path& folder,
+                                         const Manifest& manifest, int share, int shares);
 
 // Throws unless the shapes are equal, and the dtypes are too or are both of plain floating point.
 void require_fit(const StoredTensor& tensor, at::IntArrayRef shape, at::ScalarType dtype,

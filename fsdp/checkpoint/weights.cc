@@ -7,6 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "lockstep/fsdp/checkpoint/archive.h"
 #include "lockstep/fsdp/checkpoint/consensus.h"
+#include "lockstep/fsdp/checkpoint/contents.h"
 #include "lockstep/fsdp/checkpoint/format/manifest.h"
 #include "lockstep/fsdp/checkpoint/format/series.h"
 #include "lockstep/fsdp/checkpoint/model_load.h"
@@ -48,10 +49,27 @@ std::unique_ptr<TensorStore> open_safetensors(const Runtime& runtime, const fs::
   return std::make_unique<TensorStore>(file, std::move(tensors));
 }
 
+bool has_only_hidden_weights(const fs::path& folder) {
+  if (!internal::is_checkpoint(folder)) return false;
+  const auto files = read_manifest(folder / kManifestName).files;
+  return !files.contains(kWeightsName) && !files.contains(kIndexName);
+}
+
+std::unique_ptr<TensorStore> open_hidden_weights(const Runtime& runtime, const fs::path& folder) {
+  std::vector<StoredTensor> tensors =
+      check_and_list(folder, read_manifest(folder / kManifestName), runtime.rank(), runtime.size());
+  std::erase_if(tensors, [](const StoredTensor& tensor) { return is_reserved(tensor.name); });
+  return std::make_unique<TensorStore>(folder, std::move(tensors));
+}
+
 WeightReport load(Engine& engine, const fs::path& path, const WeightOptions& options) {
   Runtime& runtime = engine.runtime();
   std::unique_ptr<TensorStore> store;
   all_or_none(runtime, [&] {
+    if (has_only_hidden_weights(path)) {
+      store = open_hidden_weights(runtime, path);
+      return;
+    }
     std::error_code error;
     const fs::path file = fs::is_directory(path, error) ? weights_in(path) : path;
     if (!is_archive(file)) store = open_safetensors(runtime, file);

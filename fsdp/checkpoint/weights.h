@@ -44,7 +44,8 @@ WeightReport load_weights(const ShardedModel& model, const std::filesystem::path
                           const WeightOptions& options = {}, CallSite site = CallSite::current());
 
 /// Collective, likewise. Writes the master weights as torch::save would write the unsharded
-/// `module`, for torch::load. The file is replaced in one step. Rank 0 holds all the weights in
+/// `module`, for torch::load. The file is replaced in one step and keeps its permissions, but
+/// weights that are not finite replace none that are. Rank 0 holds all the weights in
 /// host memory meanwhile, which a Checkpointer never does.
 void save_archive(const torch::nn::Module& module, const ShardedModel& model,
                   const std::filesystem::path& path, CallSite site = CallSite::current());

@@ -283,6 +283,7 @@ void use_optimizers_and_checkpoints(const ls::World& world, const fs::path& fold
       ls::SaveOptions().background(true).keep_last(1).replace(true).hidden_tensors({"first.bias"}));
   checkpointer.wait();
   TORCH_CHECK(ls::is_checkpoint(folder / "step-1") && !fs::exists(folder / "step-0"));
+  TORCH_CHECK(ls::read_shared(ls::list_checkpoints(folder).at(0), "shared") == "a");
   TORCH_CHECK(first_of(adamw.step([&] { return filled(world, 7); })) == 7);
   checkpointer.load(folder / "step-1", ls::LoadOptions().skip({"own"}).keep_hyperparameters(true));
   TORCH_CHECK(restored == "a" && adamw.step_count() == 1);

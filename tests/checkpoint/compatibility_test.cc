@@ -33,6 +33,7 @@ struct Job {
     checkpointer.add("sgd", sgd);
     checkpointer.add("scaler", scaler);
     checkpointer.add("sampler", sampler, [] { return 3; });
+    checkpointer.add("uneven", uneven, [] { return 1; });
     checkpointer.add_shared(
         "shared", [] { return "shared"; }, [this](const auto& bytes) { shared = bytes; });
     checkpointer.add_per_rank(
@@ -57,6 +58,7 @@ struct Job {
   Optimizer sgd = Optimizer::wrap<torch::optim::SGD>(second_sharded, kSgd);
   GradScaler scaler{world, GradScalerOptions().init_scale(4).growth_interval(2)};
   DistributedSampler sampler{50, world, SamplerOptions().shuffle(false)};
+  DistributedSampler uneven{40, world, SamplerOptions().shuffle(false)};  // Since version 2.
   std::string shared;
   std::vector<std::string> by_rank;
   Checkpointer checkpointer{world};
@@ -67,13 +69,15 @@ void store(const World& world, const char* path) {
   for (int i = 0; i < 3; ++i) job.step();
   job.first.count.fill_(10 + world.rank());
   job.sampler.next(2);
+  job.uneven.next(1 + (2 * world.rank()));
   torch::manual_seed(world.rank());
   job.checkpointer.save(path);
 }
 
-void expect_resumes(const World& world, const std::filesystem::path& path) {
+void expect_resumes(const World& world, int version) {
   Job job(world);
-  job.checkpointer.load(path);
+  job.checkpointer.load("tests/checkpoint/stored/version-" + std::to_string(version),
+                        version < 2 ? LoadOptions().skip({"uneven"}) : LoadOptions());
   const at::Tensor drawn = torch::rand({3});
   job.step();
 
@@ -94,6 +98,7 @@ void expect_resumes(const World& world, const std::filesystem::path& path) {
   EXPECT_EQ(job.adamw.step_count(), 4);
   EXPECT_EQ(job.scaler.get_scale().item<double>(), 16);
   EXPECT_EQ(job.sampler.next(1)->front(), 12 + world.rank());
+  if (version >= 2) EXPECT_EQ(job.uneven.next(1)->front(), 2 + (2 * world.rank()));
   EXPECT_EQ(job.shared, "shared");
   EXPECT_THAT(job.by_rank, ::testing::ElementsAre("0", "1"));
   torch::manual_seed(world.rank());
@@ -104,8 +109,9 @@ TEST(Compatibility, StoredCheckpointsResume) {
   if (const char* path = std::getenv("LOCKSTEP_STORE_CHECKPOINT")) {
     expect_success(launch_world({.ranks = 2}, [&](const World& world) { store(world, path); }));
   }
-  on_ranks(3,
-           [](const World& world) { expect_resumes(world, "tests/checkpoint/stored/version-1"); });
+  for (const int version : {1, 2}) {
+    on_ranks(3, [=](const World& world) { expect_resumes(world, version); });
+  }
 }
 
 }  // namespace

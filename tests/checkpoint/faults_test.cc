@@ -148,10 +148,10 @@ TEST_F(Faults, ACheckpointThatDoesNotFitIsRefusedAndChangesNothing) {
     on_rank_zero(world, [&] {
       std::string text = read_bytes(saved / "training/manifest.json");
       write_bytes(saved / "training/manifest.json",
-                  text.replace(text.find("\"version\":1"), 11, "\"version\":2"));
+                  text.replace(text.find("\"version\":2"), 11, "\"version\":3"));
     });
     TrainingRun older(world, small);
-    expect_refused(older, "manifest.json' has format version 2");
+    expect_refused(older, "manifest.json' has format version 3");
     EXPECT_THAT([&] { older.checkpointer.load(folder_); }, throws("is no checkpoint"));
   });
 }
@@ -186,6 +186,7 @@ TEST_F(Faults, MisuseIsRefusedByName) {
 TEST_F(Faults, ADiskThatFillsAtAnyWriteLeavesTheEarlierCheckpoint) {
   once_on_ranks(2, [&](const World& world) {
     TrainingRun run(world, small);
+    run.checkpointer.add_file("config.json", "{}");
     run.train_to(1);
     run.checkpointer.save(folder_ / "step-1");
     std::atomic<int> writes_left = 0;

@@ -93,6 +93,18 @@ TEST(EnvironmentTest, RanksLearnTheirPlace) {
                                                       "[rank 1] 1 1 2 2 127.0.0.1 piped"));
 }
 
+TEST(EnvironmentTest, EachLaunchHasItsOwnSecretUnlessTheUserHasChosen) {
+  const auto result = run_shell(R"(
+    secrets() { lockstep run --nproc=2 printenv LOCKSTEP_SECRET | cut -d' ' -f3 | uniq; }
+    secrets; secrets; LOCKSTEP_SECRET=mine secrets
+    HOME=/home/a lockstep run --nproc=1 --nnodes=2 --node_rank=0 --master_addr=a \
+      printenv LOCKSTEP_SECRET_FILE)");
+  const std::vector<std::string> found = lines(result.out);
+  ASSERT_THAT(found, ElementsAre(testing::SizeIs(32), testing::SizeIs(32), "mine",
+                                 "[rank 0] /home/a/.config/lockstep/secret"));
+  EXPECT_NE(found[0], found[1]);
+}
+
 TEST(EnvironmentTest, CoresAreSharedUnlessTheUserHasChosen) {
   const auto result = run_shell(R"(
     unset OMP_NUM_THREADS THP_MEM_ALLOC_ENABLE
@@ -228,6 +240,28 @@ TEST(SignalTest, ASecondInterruptKills) {
       for ((;;)); do read -rt 0.05 <>never; done' &
     await cat ready; kill -INT $!; await cat refused; kill -INT $!; wait $!)");
   EXPECT_EQ(result.err, "lockstep: stopped by SIGINT; rank 0 had to be killed\n");
+}
+
+TEST(SignalTest, ARankIsSparedForAsLongAsItMakesProgress) {
+  const auto result = run_shell(R"(
+    lockstep run --nproc=1 --kill_after=1s bash -c '
+      trap "" TERM; touch ready; await cat sent
+      for _ in {1..15}; do touch $LOCKSTEP_PROGRESS_FILE; sleep 0.2; done
+      echo saved; sleep 100' &
+    await cat ready; kill $!; touch sent; wait $!)");
+  EXPECT_EQ(result.out, "[rank 0] saved\n");
+  EXPECT_EQ(result.err, "lockstep: stopped by SIGTERM; rank 0 had to be killed\n");
+}
+
+TEST(SignalTest, WritingToStorageIsProgress) {
+  const auto result = run_shell(R"(
+    head -c 1M /dev/zero >probe; grep -q '^write_bytes: [1-9]' /proc/$$/io || exit 77
+    lockstep run --nproc=1 --kill_after=1s bash -c '
+      trap "" TERM; touch ready; await cat sent
+      for _ in {1..15}; do head -c 1M /dev/zero >>model; sleep 0.2; done' &
+    await cat ready; kill $!; touch sent; wait $!)");
+  if (result.exit_code == 77) GTEST_SKIP() << "this file system does not count writes";
+  EXPECT_EQ(result.exit_code, 0) << result.err;
 }
 
 TEST(SignalTest, SuspendingTheLauncherSuspendsTheRanks) {

@@ -38,7 +38,7 @@ def started(command, folder, **env):
     with subprocess.Popen(
         command,
         cwd=folder,
-        env=ENV | env,
+        env=ENV | {"HOME": str(folder)} | env,
         text=True,
         errors="replace",
         start_new_session=True,
@@ -71,14 +71,15 @@ def wait_until(condition):
         time.sleep(0.05)
 
 
-def uneven_run(folder, metrics="metrics"):
+def uneven_run(folder, metrics="metrics", output=None):
     """The trainer's command, for two ranks of which the first runs out early."""
     for name, size in [("short", 40), ("long", 200)]:
         (folder / name).write_bytes(bytes((i * i) % 251 for i in range(size)))
     flags = (
         "--data=short,long --deal=files --seq_len=16 --batch_size=2 --sample_tokens=0 --timeout=60s"
     )
-    return [TRAIN, *flags.split(), f"--metrics={folder / metrics}"]
+    saving = "--save=false" if output is None else f"--output={output}"
+    return [TRAIN, *flags.split(), saving, f"--metrics={folder / metrics}"]
 
 
 def losses(path):

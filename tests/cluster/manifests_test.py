@@ -7,7 +7,6 @@ import subprocess
 import sys
 
 import pytest
-import yaml
 from jobs import LOCKSTEP, run
 
 HOSTILE = [
@@ -48,9 +47,10 @@ def manifest(folder, kind, *flags):
         "--image=example/a:1",
         "--nodes=3",
         "--nproc=2",
+        "--claim=shared",
         *flags,
     ]
-    return yaml.safe_load(run([*command, "--", "printf", "%s\\0", *HOSTILE], folder))
+    return json.loads(run([*command, "--", "printf", "%s\\0", *HOSTILE], folder))
 
 
 def replicas(job):
@@ -79,6 +79,15 @@ def test_arguments_stay_text(tmp_path):
     assert printed.decode().split("\0")[:-1] == HOSTILE
 
 
+@pytest.mark.parametrize("kind", ["pytorchjob", "mpijob"])
+def test_the_ranks_get_a_name_and_keep_their_secret_on_the_volume(tmp_path, kind):
+    wanted = {"LOCKSTEP_JOB": "job", "LOCKSTEP_SECRET_FILE": "/data/.lockstep/job.secret"}
+    for name, replica in replicas(manifest(tmp_path, kind, "--name=job")).items():
+        variables = replica["template"]["spec"]["containers"][0]["env"]
+        assert {each["name"]: each["value"] for each in variables} == wanted
+        assert name != "Launcher" or set(wanted) <= set(command_of(replica))
+
+
 def assert_has_types(value, types):
     assert {name: type(field) for name, field in value.items()}.items() <= types.items()
 
@@ -94,7 +103,7 @@ def test_an_mpijob_has_only_the_operators_fields(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["pytorchjob", "mpijob"])
-@pytest.mark.parametrize("flags", ["--gpus=0", "--claim=shared --max_restarts=2"])
+@pytest.mark.parametrize("flags", ["--gpus=0", "--max_restarts=2"])
 def test_published_schemas(tmp_path, kind, flags):
     packages = os.environ.get("LOCKSTEP_TEST_SCHEMAS") or pytest.skip(
         "the schemas are not installed"
@@ -126,6 +135,7 @@ def test_published_schemas(tmp_path, kind, flags):
     [
         ("k8s --image=a --nodes=1 --nproc=1 --name=No_Good true", "--name must be"),
         ("k8s --nodes=1 --nproc=1 true", "--image"),
+        ("k8s --image=a --nodes=1 --nproc=1 true", "--claim must name"),
         ("k8s --kind=job true", "one of pytorchjob, mpijob"),
         ("sbatch --nodes=1 --nproc=1 --name=a\n#SBATCH true", "cannot hold a line break"),
         ("sbatch --nodes=1 --nproc=1 --sbatch=qos true", "--sbatch needs --OPTION"),

@@ -58,6 +58,23 @@ def test_they_train_together(hosts, tmp_path, expected, own_name, env):
     assert losses(tmp_path / "metrics") == expected
 
 
+@pytest.mark.parametrize("own_name", [ADDRESSES[0], "localhost"])
+def test_rank_0_listens_on_one_interface_until_all_are_in(hosts, tmp_path, own_name):
+    def listening():
+        command = ["ip", "netns", "exec", hosts[0], "ss", "-Hltn", "sport = 29500"]
+        return [line.split()[3] for line in run(command, tmp_path).splitlines()]
+
+    command = [*uneven_run(tmp_path), "--steps=1000000"]
+    env = {"KUBERNETES_SERVICE_HOST": "set", "LOCKSTEP_SECRET": "ours"}
+    with started(on_host(hosts, 0, command, own_name), tmp_path, **env):
+        wait_until(listening)
+        assert listening() == [f"{ADDRESSES[0]}:29500"]
+        assert "has another secret" in run(on_host(hosts, 1, command), tmp_path, 1)
+        with started(on_host(hosts, 1, command), tmp_path, **env):
+            wait_until((tmp_path / "metrics").exists)
+            assert listening() == []
+
+
 def test_a_cut_link_ends_both(hosts, tmp_path):
     command = [*uneven_run(tmp_path), "--steps=1000000", "--timeout=4s"]
     with (

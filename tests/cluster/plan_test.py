@@ -123,3 +123,13 @@ def test_bad_input(tmp_path, flags, status, message):
     Path(tmp_path, "notes").write_text("mine")
     assert message in plan(tmp_path, SMALL, flags, status)
     assert Path(tmp_path, "notes").read_text() == "mine"
+
+
+def test_an_edited_recipe_is_kept(tmp_path):
+    recipe = tmp_path / "recipe.flags"
+    plan(tmp_path, SMALL, "--gpu=h100")
+    plan(tmp_path, SMALL, "--gpu=h100 --goal=sft")
+    edited = recipe.read_text().replace("--lr=2e-5", "--lr=1e-5")
+    recipe.write_text(edited)
+    assert "has been edited" in plan(tmp_path, SMALL, "--gpu=h100", 1)
+    assert recipe.read_text() == edited

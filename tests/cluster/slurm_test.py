@@ -82,18 +82,22 @@ def write_script(folder, *arguments):
 def test_the_generated_script(slurm, tmp_path, expected):
     folder = tmp_path / 'it\'s 100% "here" $HOME'
     folder.mkdir()
-    record = ["sh", "-c", 'printf "%s\\0" "$@" >arguments; shift 11; exec "$@"', "sh"]
+    script = 'printf "%s\\0" "$@" >arguments; echo "$LOCKSTEP_SECRET" >secret$RANK; '
+    record = ["sh", "-c", script + 'shift 11; exec "$@"', "sh"]
     write_script(folder, '--name=a "b" #c $d\\', "--", *record, *HOSTILE, *uneven_run(folder))
     job = run(["sbatch", "--wait", "--parsable", "job.sh"], folder, **slurm).strip()
     assert losses(folder / "metrics") == expected
     assert (folder / "arguments").read_bytes().decode().split("\0")[:11] == HOSTILE
+    (secret,) = {(folder / f"secret{rank}").read_text().strip() for rank in range(2)}
+    assert len(secret) == 32
+    assert secret not in (folder / "job.sh").read_text()
     assert 'JobName=a "b" #c $d\\\n' in run(["scontrol", "show", "job", job], folder, **slurm)
     assert "[rank 0] step" in (folder / f"logs/{job}.out").read_text()
     assert "No error in 5 logs" in run([LOCKSTEP, "logs", f"logs/{job}"], folder)
 
 
 def test_slurms_warning_of_the_time_limit_saves_a_checkpoint(slurm, tmp_path):
-    command = [*uneven_run(tmp_path), "--steps=1000000", "--output=run"]
+    command = [*uneven_run(tmp_path, output="run"), "--steps=1000000"]
     # Slurm looks at time limits every half minute, and may warn up to a minute early.
     write_script(tmp_path, "--cpus=1", "--time=5m", "--save_before=250s", "--", *command)
     job = run(["sbatch", "--parsable", "job.sh"], tmp_path, **slurm).strip()

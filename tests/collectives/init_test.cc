@@ -110,14 +110,13 @@ TEST(Init, ARankOutsideTheWorldEndsTheOthers) {
   }
 }
 
-TEST(Init, RanksMustAgreeOnTheSize) {
+TEST(Init, ARankOfAnotherSizeIsNamedAtTheTimeOut) {
   const auto outcomes = launch_ranks(kTwoRanks, [](int rank) {
     if (rank == 1) setenv("WORLD_SIZE", "3", 1);
-    init(test_options());
+    init(test_options().timeout(seconds(2)));
   });
-  for (const Outcome& outcome : outcomes) {
-    expect_failure(outcome, {"WORLD_SIZE is 2 on rank 0 but 3 on rank 1"});
-  }
+  expect_failure(outcomes[0], {"rank 1 did not arrive within 2s. Turned away: WORLD_SIZE is 2"});
+  expect_failure(outcomes[1], {"WORLD_SIZE is 2 on rank 0 but 3 on rank 1"});
 }
 
 TEST(Init, ARankCannotBeTakenTwice) {

@@ -6,7 +6,6 @@
 #include <cstdlib>
 #include <map>
 
-#include "lockstep/collectives/launch/beacon.h"
 #include "lockstep/collectives/launch/slurm.h"
 #include "lockstep/tests/support/ranks.h"
 
@@ -95,12 +94,14 @@ TEST(Placement, AnMpiJobsMasterIsItsFirstWorker) {
   expect_success({outcome});
 }
 
-TEST(Beacon, IsFoundPastAnotherProgramOnItsPort) {
-  const std::string job = "job " + std::to_string(getpid());
-  const auto soon = [] { return internal::Clock::now() + std::chrono::seconds(20); };
-  const internal::Listener squatter("127.0.0.1", internal::beacon_ports(job)[0]);
-  const internal::Beacon beacon("127.0.0.1", job, 1234);
-  EXPECT_EQ(internal::find_beacon("127.0.0.1", job, soon()), 1234);
+TEST(Placement, AJobIsNamedByItsLauncher) {
+  const Variables node = {
+      {"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "29500"}};
+  EXPECT_EQ(with(node).job, "");
+  EXPECT_EQ(with(kSrun + node).job, "Slurm job 7");
+  EXPECT_EQ(with(kSrun + Variables{{"MASTER_PORT", "29500"}}).job, "Slurm step 7.2");
+  EXPECT_EQ(with(node + Variables{{"TORCHELASTIC_RUN_ID", "x"}}).job, "torchrun x");
+  EXPECT_EQ(with(kSrun + node + Variables{{"LOCKSTEP_JOB", "mine"}}).job, "mine");
 }
 
 }  // namespace

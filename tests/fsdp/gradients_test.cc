@@ -212,6 +212,50 @@ TEST(Gradients, WeightsDoNotPileUpOnParametersThatNoBackwardReaches) {
   });
 }
 
+TEST(Gradients, ASecondModelThatOneRankReachesGetsItsShareOfTheMean) {
+  on_ranks(2, [](const World& world) {
+    for (const bool weighted : {false, true}) {
+      const Twins trunk = make_twins(world, [] { return make_mlp(); });
+      const Twins head = make_twins(world, make_reusing);
+      Optimizer of_trunk = make_optimizer(OptimizerKind::kSgd, trunk.sharded);
+      Optimizer of_head = make_optimizer(OptimizerKind::kSgd, head.sharded);
+      // In the first step no rank reaches the head, which must not dilute the second.
+      for (std::uint64_t step = 0; step < 3; ++step) {
+        const auto loss = [&](TestModel Twins::* side, int rank) {
+          const at::Tensor own = (trunk.*side).loss({step + rank});
+          return rank == 0 && step > 0 ? own + (head.*side).loss({step}) : own;
+        };
+        trunk.sharded.backward(trunk.model.loss({}), 100);  // Nor must one that is dropped.
+        of_trunk.zero_grad();
+        const at::Tensor mine = loss(&Twins::model, world.rank());
+        weighted ? trunk.sharded.backward(mine, 2 + world.rank()) : mine.backward();
+        of_trunk.step();
+        if (step > 0) of_head.step();
+        ((loss(&Twins::plain, 0) + loss(&Twins::plain, 1)) / (weighted ? 5 : 2)).backward();
+        for (const Twins* each : {&trunk, &head}) {
+          make_reference_optimizer(OptimizerKind::kSgd, each->plain)->step();
+          each->plain.zero_grad();
+        }
+      }
+      expect_same_weights(trunk.model, trunk.plain);
+      expect_same_weights(head.model, head.plain);
+    }
+  });
+}
+
+TEST(Gradients, ModelsWithLossesOfTheirOwnKeepTheirOwnWeights) {
+  on_ranks(2, [](const World& world) {
+    const auto first = make_twins(world, make_reusing);
+    const auto second = make_twins(world, make_reusing);
+    first.sharded.backward(first.model.parameter("last.bias").sum(), 2);
+    second.sharded.backward(second.model.parameter("last.bias").sum(), 4);
+    EXPECT_EQ(first.sharded.full_gradient(first.model.parameter("last.bias"))[0].item<double>(),
+              0.5);
+    EXPECT_EQ(second.sharded.full_gradient(second.model.parameter("last.bias"))[0].item<double>(),
+              0.25);
+  });
+}
+
 TEST(Gradients, AnEmbeddingsGradientLooksDenseToWhoeverSeesIt) {
   check(
       [](const TestModel& model, std::uint64_t seed) {

@@ -157,7 +157,7 @@ TEST(TorchScript, TrainsInAHostProgramWithItsOwnRanksAndStore) {
     store_options.port = std::stoi(std::getenv("MASTER_PORT"));
     store_options.isServer = rank == 0;
     if (rank == 0)
-      store_options.masterListenFd = internal::Listener("127.0.0.1", store_options.port).release();
+      store_options.masterListenFd = dup(internal::Listener("127.0.0.1", store_options.port).fd());
     const auto store = c10::make_intrusive<c10d::TCPStore>("127.0.0.1", store_options);
     for (const char* name : {"RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"}) unsetenv(name);
     const InitOptions options =

@@ -162,11 +162,44 @@ TEST(Precision, AHalfParameterThatWasShardedFrozenRefusesToTrain) {
   });
 }
 
+TEST(Precision, GradientsAccumulateInFloatUnderEveryStrategy) {
+  on_ranks(2, [](const World& world) {
+    constexpr int kBackwards = 300;  // In bf16, the sum would stop at 256.
+    const auto gradient = [&](Strategy strategy, bool syncs, const MixedPrecisionPolicy& policy) {
+      nn::Linear model(4, 4);
+      const ShardedModel sharded =
+          fully_shard(*model, world, ShardOptions().strategy(strategy).mixed_precision(policy));
+      sharded.set_requires_gradient_sync(syncs);
+      for (int i = 0; i < kBackwards; ++i) model->bias.sum().backward();
+      return sharded.full_gradient(model->bias);
+    };
+    const at::Tensor expected = torch::full({4}, kBackwards);
+    for (const auto& policy : {in(at::kBFloat16), in(at::kBFloat16).reduce_dtype(at::kBFloat16)}) {
+      EXPECT_TRUE(is_close(gradient(Strategy::kZero1, true, policy), expected));
+      EXPECT_TRUE(is_close(gradient(Strategy::kZero3, false, policy), expected));
+    }
+  });
+}
+
+TEST(Precision, SumsOverRanksAndOverAnEmbeddingsRowsAreInFloat) {
+  on_ranks(2, [](const World& world) {
+    nn::Embedding model(2, 1);
+    const ShardedModel sharded =
+        fully_shard(*model, world, ShardOptions().mixed_precision(in(at::kBFloat16)));
+    (model->weight.sum() * (world.rank() == 0 ? 256 : 1)).backward();
+    EXPECT_TRUE(is_close(sharded.full_gradient(model->weight), torch::full({2, 1}, 128.5)));
+    if (!world.device().is_cpu()) return;  // There, libtorch sums the rows.
+    sharded.zero_grad();
+    model(torch::zeros({301}, at::kLong)).sum().backward();
+    EXPECT_EQ(sharded.full_gradient(model->weight)[0].item<double>(), 301);
+  });
+}
+
 TEST(Precision, AHalfReductionDoesNotOverflow) {
   on_ranks(3, [](const World& world) {
     nn::Linear model(4, 4);
-    const ShardedModel sharded =
-        fully_shard(*model, world, ShardOptions().mixed_precision(in(at::kHalf)));
+    const ShardedModel sharded = fully_shard(
+        *model, world, ShardOptions().mixed_precision(in(at::kHalf).reduce_dtype(at::kHalf)));
     (model->bias.to(at::kFloat).sum() * 49152).backward();
     EXPECT_TRUE(is_close(sharded.full_gradient(model->bias), torch::full({4}, 49152), 0.01));
   });
@@ -225,6 +258,64 @@ TEST(Recompute, ReplaysRandomNumbersAndAutocast) {
                          torch::rand({1}, world.device())});
     };
     EXPECT_TRUE(is_close(run(true), run(false)));
+  });
+}
+
+// Its output depends on a buffer that it changes, as with a spectral norm.
+struct Stateful : nn::Module {
+  at::Tensor forward(const at::Tensor& x) {
+    const at::Tensor y = norm(linear(x)) * gain.clone();
+    gain.add_(1);
+    {
+      const torch::NoGradGuard no_grad;
+      calls.add_(1);
+    }
+    return y.clone().relu_();
+  }
+
+  nn::Linear linear = register_module("linear", nn::Linear(4, 4));
+  nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(4));
+  at::Tensor gain = register_buffer("gain", torch::ones({4}));
+  at::Tensor calls = register_parameter("calls", torch::zeros({}), /*requires_grad=*/false);
+};
+
+TEST(Recompute, WhatIsWrittenInPlaceChangesOnce) {
+  on_ranks(2, [](const World& world) {
+    torch::manual_seed(1);
+    Stateful plain;
+    plain.to(world.device());
+    torch::manual_seed(1);
+    Stateful model;
+    const ShardedModel sharded = fully_shard(model, world, ShardOptions().units_named("*"));
+    const at::Tensor x = torch::randn({8, 4}).to(world.device());
+    const auto once = [&](const at::Tensor& input) { return model.forward(input); };
+    const auto nested = [&](const at::Tensor& input) { return recompute(once, once(input)); };
+    const at::Tensor y = recompute(nested, recompute(once, x));
+    const at::Tensor expected = plain.forward(plain.forward(plain.forward(x)));
+    y.square().mean().backward();
+    expected.square().mean().backward();
+    EXPECT_TRUE(
+        is_close(sharded.full_gradient(model.linear->weight), plain.linear->weight.grad(), 1e-4));
+    for (std::size_t i = 0; i < plain.buffers().size(); ++i) {
+      EXPECT_TRUE(is_close(model.buffers()[i], plain.buffers()[i], 1e-6)) << i;
+    }
+    EXPECT_EQ(model.calls.clone().item<int>(), 3);
+  });
+}
+
+TEST(Recompute, ACacheThatIsFilledOnFirstUseStaysFilled) {
+  on_ranks(1, [](const World& /*world*/) {
+    const at::Tensor x = torch::ones({3}, torch::requires_grad());
+    const at::Tensor cache = torch::zeros({3});
+    bool is_filled = false;
+    const auto function = [&](const at::Tensor& input) {
+      if (!std::exchange(is_filled, true)) cache.fill_(2);
+      std::vector<float> scratch(3, 1);
+      return input * cache * torch::from_blob(scratch.data(), {3}).mul_(3).clone();
+    };
+    recompute(function, x).sum().backward();
+    EXPECT_TRUE(is_close(x.grad(), torch::full({3}, 6)));
+    EXPECT_TRUE(is_close(cache, torch::full({3}, 2)));
   });
 }
 

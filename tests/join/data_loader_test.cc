@@ -92,6 +92,19 @@ TEST(Sampler, ResumesOnAnotherNumberOfRanks) {
   });
 }
 
+TEST(Sampler, RefusesWhatWouldSkipOrRepeatSamples) {
+  on_ranks(2, [](const World& world) {
+    DistributedSampler uneven(50, world);
+    DistributedSampler seeded_by_rank(60, world, SamplerOptions().seed(world.rank()));
+    DistributedSampler sized_by_rank(60 + world.rank(), world);
+    uneven.next(2 + world.rank());
+    world.barrier();
+    EXPECT_THAT([&] { uneven.position_after(1); }, throws("different batch sizes"));
+    EXPECT_THAT([&] { seeded_by_rank.next(1); }, throws("one seed on all ranks"));
+    EXPECT_THAT([&] { sized_by_rank.next(1); }, throws("one dataset"));
+  });
+}
+
 TEST(Evaluation, CountsEachSampleOnce) {
   on_ranks(4, [](const World& world) {
     const auto [plain, model, sharded] = make_twins(world, make_gpt);

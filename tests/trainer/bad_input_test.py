@@ -10,7 +10,6 @@ from trainer_job import Rank, run_ranks, write_text
 @pytest.fixture
 def folder(tmp_path: Path) -> Path:
     write_text(tmp_path / "text", 100)
-    write_text(tmp_path / "longer", 200)
     write_text(tmp_path / "blank/empty", 0)
     write_text(tmp_path / "blank/one byte", 1)
     os.mkfifo(tmp_path / "pipe")
@@ -57,7 +56,8 @@ def assert_all_fail(ranks: list[Rank], message: str) -> None:
         ("--offload=nvme", "needs --offload_dir"),
         ("--offload=nvme --offload_dir=text", "cannot make the folder 'text'"),
         ("--offload=nvme --offload_dir=swap --io_block_kib=6", "block_size must be a multiple"),
-        ("--save_every=1", "need --output"),
+        ("--data=mock --save_every=1", "--save_every needs --output on mock data"),
+        ("--save=false --output=out", "contradicts --output"),
         ("--output=out --merge_lora", "--merge_lora needs --lora_rank"),
         ("--tensorboard=text", "cannot make the folder 'text'"),
         ("--data=pipe", "'pipe' is not a regular file"),
@@ -93,8 +93,10 @@ def test_a_file_that_one_rank_lacks(folder: Path, unlucky: int) -> None:
     assert_all_fail(run_ranks(folder, flags), "'missing': No such file")
 
 
-def test_ranks_with_different_data(folder: Path) -> None:
-    ranks = run_ranks(folder, [["--data=text"], ["--data=longer"]])
+@pytest.mark.parametrize("size", [100, 200])
+def test_ranks_with_different_data(folder: Path, size: int) -> None:
+    write_text(folder / "other", size)
+    ranks = run_ranks(folder, [["--data=text"], ["--data=other"]])
     assert_all_fail(ranks, "rank 1 has other data than rank 0")
 
 

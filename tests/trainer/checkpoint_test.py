@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from safetensors.numpy import load_file
 from trainer_job import (
     COMMON_FLAGS,
     SMALL_MODEL,
@@ -36,9 +37,10 @@ def folder(tmp_path):
 
 
 def weights(checkpoint):
-    files = sorted(checkpoint.glob("*.safetensors"))
+    files = sorted(checkpoint.glob("*.safetensors")) or sorted(checkpoint.glob("*/*.safetensors"))
     assert files
-    return [path.read_bytes() for path in files]
+    tensors = {name: value for path in files for name, value in load_file(path).items()}
+    return {name: value.tobytes() for name, value in tensors.items() if "/" not in name}
 
 
 def untimed(metrics):
@@ -106,11 +108,12 @@ def test_what_cannot_be_resumed_leaves_the_checkpoint_alone(folder):
     train(folder, 2, "--data=b", "--batch_size=1", "--steps=1", "--output=run")
     before = weights(folder / "run/final")
     (folder / "heads.json").write_text(json.dumps({**SMALL_MODEL, "n_head": 4}))
+    (folder / "deeper.json").write_text(json.dumps({**SMALL_MODEL, "n_layer": 3}))
     for flags, message in [
         ("--output=run", "holds another run's checkpoints"),
         ("--resume=nowhere", "'nowhere' is no checkpoint"),
         ("--resume=run --output=run --data=a", "within an epoch of other data"),
-        ("--resume=run --output=run --model=tiny --seq_len=16", "run/final"),
+        ("--resume=run --output=run --model=deeper.json", "run/final"),
         ("--resume=run --output=run --optimizer=sgd", "does not fit SGD"),
         ("--resume=run --model=heads.json", "with 2 heads, eps 1e-05, and --model has 4 heads"),
         ("--output=a/run", "cannot write to --output 'a/run'"),
@@ -121,8 +124,15 @@ def test_what_cannot_be_resumed_leaves_the_checkpoint_alone(folder):
     assert weights(folder / "run/final") == before
 
 
-@pytest.mark.parametrize("receiver", ["launcher", "rank 1"])
-def test_sigterm_saves_and_ends_cleanly(folder, receiver):
+@pytest.mark.parametrize(
+    ("receiver", "number", "status"),
+    [
+        ("launcher", signal.SIGTERM, 0),
+        ("rank 1", signal.SIGTERM, 0),
+        ("launcher", signal.SIGINT, 130),
+    ],
+)
+def test_a_signal_saves_and_ends_cleanly(folder, receiver, number, status):
     train(folder, 1, "--data=a", "--steps=0")  # It writes config.json.
     flags = ["--model=config.json", "--data=a,b", "--deal=files", "--batch_size=1", "--output=run"]
     launcher = [Path(os.environ["LOCKSTEP"]).absolute(), "run", "--nproc=2", "--"]
@@ -143,8 +153,8 @@ def test_sigterm_saves_and_ends_cleanly(folder, receiver):
                 assert time.monotonic() < deadline
                 time.sleep(0.02)
             pid = job.pid if receiver == "launcher" else int((folder / "pid1").read_text())
-            os.kill(pid, signal.SIGTERM)
-            assert job.wait(60) == 0
+            os.kill(pid, number)
+            assert job.wait(60) == status
         finally:
             job.kill()
     last = read_metrics(folder / "first")[-1]["step"]

@@ -157,6 +157,8 @@ def test_lora_is_merged_on_request(tmp_path, name, precision):
     metrics, _ = train(tmp_path, 2, *flags, "--model=base", "--steps=8", "--output=out")
     (tuned,) = column(metrics, "val_loss")
     assert tuned < mean_loss(base, text).item() - 0.2
+    with pytest.raises(OSError, match="no file named"):
+        AutoModelForCausalLM.from_pretrained(tmp_path / "out/final")
 
     again, _ = train(tmp_path, 2, *flags, "--model=out/final", "--steps=0")
     assert column(again, "val_loss") == [tuned]
@@ -172,7 +174,8 @@ def test_lora_is_merged_on_request(tmp_path, name, precision):
     )
     merged = mean_loss(open_folder(tmp_path / "out/final"), text).item()
     assert merged == pytest.approx(tuned, rel=1e-5 if precision == "fp32" else 1e-2)
-    train(tmp_path, 2, *flags, "--model=base", "--steps=9", "--resume=out")
+    _, output = train(tmp_path, 2, *flags, "--model=base", "--steps=9", "--resume=out")
+    assert "resumed from out/step-8" in output
 
 
 def test_a_preset_opens_in_transformers(tmp_path):

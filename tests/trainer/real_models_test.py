@@ -37,7 +37,8 @@ def test_fine_tuning_on_uneven_ranks_and_the_way_back(tmp_path, name):
     metrics, output = train(tmp_path, 2, f"--model={folder}", *flags.split())
     assert column(metrics, "active_ranks") == [2, 2, 1, 1, 1]
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    # In fp32, transformers' own rounding moves GPT-2's fifth loss by 3e-4.
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
     optimizer = torch.optim.AdamW(model.parameters(), LR, weight_decay=0)
     short, long = map(samples, parts.values())
     with torch.no_grad():

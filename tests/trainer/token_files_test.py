@@ -126,6 +126,13 @@ def test_documents(base, tmp_path, tokenise, monkeypatch, encoding, newline):
     assert tokenise("mon été.txt", "more.jsonl") == expected
     metrics, _ = train(tmp_path, 1, f"--model={base}", "--data=out.bin")
     assert sum(column(metrics, "tokens")) == len(expected) - 1
+    (rank,) = run_ranks(tmp_path, [[f"--model={base}", "--data=mon été.txt"]])
+    assert rank.status == 1
+    assert "convert them with //examples/transformer:tokenise" in rank.stderr
+
+    (tmp_path / "out.bin").chmod(0o600)
+    tokenise("more.jsonl")
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob("out.*")} == {0o600}
 
 
 @pytest.mark.parametrize("chat", [False, True])

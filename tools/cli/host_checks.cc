@@ -11,7 +11,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/socket.h"
+#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/placement.h"

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <iostream>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -18,11 +19,11 @@ using Json = nlohmann::ordered_json;
 using Words = std::vector<std::string>;
 
 constexpr const char* kHelp =
-    R"(Usage: lockstep k8s --image=IMAGE --nodes=N --nproc=N [FLAG...] -- PROGRAM [ARGUMENT...] >job.yaml
+    R"(Usage: lockstep k8s --image=IMAGE --nodes=N --nproc=N --claim=NAME [FLAG...] -- PROGRAM [ARGUMENT...]
 
-Prints a manifest for Kubeflow's operators. The image needs PROGRAM, and for a
-PyTorchJob `lockstep` on its PATH, or for an MPIJob Open MPI and sshd. The
-repository's Dockerfile has all of these.
+Prints a manifest for Kubeflow's operators, as JSON for `kubectl apply -f -`. The
+image needs PROGRAM, and for a PyTorchJob `lockstep` on its PATH, or for an MPIJob
+Open MPI and sshd. The repository's Dockerfile has all of these.
 )";
 
 // Pods are named NAME-worker-N, in at most 63 characters.
@@ -44,30 +45,22 @@ struct Manifest {
   absl::Duration grace = absl::Minutes(5);
 };
 
-std::string yaml(const Json& value, const std::string& indent) {
-  if (value.is_string()) return " " + yaml_string(value.get<std::string>());
-  if (value.is_primitive() || value.empty()) return " " + value.dump();
-  std::string text;
-  for (const auto& item : value.items()) {
-    const std::string inner = yaml(item.value(), indent + "  ");
-    if (value.is_object()) {
-      absl::StrAppend(&text, "\n", indent, item.key(), ":", inner);
-    } else {
-      absl::StrAppend(&text, "\n", indent, "- ", absl::StripLeadingAsciiWhitespace(inner));
-    }
-  }
-  return text;
+// The ranks make the file, on the volume. A secret in the manifest would be kept with it.
+std::map<std::string, std::string> variables_of(const Manifest& manifest) {
+  return {{"LOCKSTEP_JOB", manifest.name},
+          {"LOCKSTEP_SECRET_FILE",
+           absl::StrCat(manifest.mount, "/.lockstep/", manifest.name, ".secret")}};
 }
 
-// Kubernetes expands $(NAME) in a command, and reads $$ as $.
-Json command_of(Words words) {
-  for (std::string& word : words) absl::StrReplaceAll({{"$", "$$"}}, &word);
-  return words;
-}
+// Kubernetes expands $(NAME) in commands and variables, and reads $$ as $.
+std::string literal(const std::string& text) { return absl::StrReplaceAll(text, {{"$", "$$"}}); }
 
 Json pod(const Manifest& manifest, const char* container_name, const Words& command, bool trains) {
-  Json container = {
-      {"name", container_name}, {"image", manifest.image}, {"command", command_of(command)}};
+  Json container = {{"name", container_name}, {"image", manifest.image}};
+  for (const std::string& word : command) container["command"].push_back(literal(word));
+  for (const auto& [name, value] : variables_of(manifest)) {
+    container["env"].push_back({{"name", name}, {"value", literal(value)}});
+  }
   Json volumes = Json::array();
   const auto mount = [&](const char* name, const std::string& path, const char* kind,
                          const Json& source) {
@@ -78,10 +71,8 @@ Json pod(const Manifest& manifest, const char* container_name, const Words& comm
     container["resources"]["limits"]["nvidia.com/gpu"] = absl::StrCat(manifest.gpus);
   // A container's own has 64 MiB, which is too little for NCCL.
   if (trains) mount("shm", "/dev/shm", "emptyDir", {{"medium", "Memory"}});
-  if (!manifest.claim.empty()) {
-    mount("data", manifest.mount, "persistentVolumeClaim", {{"claimName", manifest.claim}});
-    container["workingDir"] = manifest.mount;
-  }
+  mount("data", manifest.mount, "persistentVolumeClaim", {{"claimName", manifest.claim}});
+  container["workingDir"] = manifest.mount;
   return {{"spec",
            {{"terminationGracePeriodSeconds", absl::ToInt64Seconds(manifest.grace)},
             {"containers", Json::array({container})},
@@ -98,9 +89,9 @@ Json pytorch_job(const Manifest& manifest, Arguments program) {
                    absl::StrCat("--nnodes=", manifest.nodes),
                    absl::StrCat("--nproc=", manifest.nproc),
                    absl::StrCat("--max_restarts=", manifest.max_restarts),
-                   absl::StrCat("--kill_after=", absl::FormatDuration(manifest.grace))};
-  if (!manifest.claim.empty()) command.push_back(absl::StrCat("--log_dir=logs/", manifest.name));
-  command.emplace_back("--");
+                   absl::StrCat("--kill_after=", absl::FormatDuration(manifest.grace)),
+                   absl::StrCat("--log_dir=logs/", manifest.name),
+                   "--"};
   command.insert(command.end(), program.begin(), program.end());
   // The operator looks for a container of this name.
   const Json pod_template = pod(manifest, "pytorch", command, /*trains=*/true);
@@ -113,18 +104,17 @@ Json pytorch_job(const Manifest& manifest, Arguments program) {
 }
 
 Json mpi_job(const Manifest& manifest, Arguments program) {
+  Words command = {
+      "mpirun",    "--allow-run-as-root",
+      "--bind-to", "none",
+      "-np",       absl::StrCat(manifest.nodes * manifest.nproc),
+      "-x",        absl::StrCat("MASTER_ADDR=", manifest.name, "-worker-0.", manifest.name)};
+  // sshd does not pass its pod's variables on.
+  for (const auto& [name, value] : variables_of(manifest)) {
+    command.insert(command.end(), {"-x", name});
+  }
   // Given as words of their own, mpirun would act on ":" and on its own options among them.
-  const Words command = {"mpirun",
-                         "--allow-run-as-root",
-                         "--bind-to",
-                         "none",
-                         "-np",
-                         absl::StrCat(manifest.nodes * manifest.nproc),
-                         "-x",
-                         absl::StrCat("MASTER_ADDR=", manifest.name, "-worker-0.", manifest.name),
-                         "sh",
-                         "-c",
-                         "exec " + shell_words(program)};
+  command.insert(command.end(), {"sh", "-c", "exec " + shell_words(program)});
   return {
       {"slotsPerWorker", manifest.nproc},
       {"launcherCreationPolicy", "WaitForWorkersReady"},
@@ -178,6 +168,11 @@ int k8s_command(Arguments arguments) {
         absl::StrCat("--name must be up to ", kLongestName,
                      " small letters, digits and inner hyphens, and start with a letter"));
   }
+  if (manifest.claim.empty()) {
+    throw flags.usage_error(
+        "--claim must name a volume claim that the pods share: what is saved in a pod is lost with "
+        "it");
+  }
   if (!manifest.mount.starts_with('/')) throw flags.usage_error("--mount must be an absolute path");
   if (manifest.gpus < 0) manifest.gpus = manifest.nproc;
   const bool is_mpi = manifest.kind == "mpijob";
@@ -186,7 +181,11 @@ int k8s_command(Arguments arguments) {
       {"kind", is_mpi ? "MPIJob" : "PyTorchJob"},
       {"metadata", {{"name", manifest.name}}},
       {"spec", is_mpi ? mpi_job(manifest, *program) : pytorch_job(manifest, *program)}};
-  std::cout << yaml(whole, "").substr(1) << '\n';
+  try {
+    std::cout << whole.dump(2, ' ', /*ensure_ascii=*/true) << '\n';
+  } catch (const Json::type_error& error) {
+    throw CommandError(absl::StrCat("a manifest can hold only UTF-8: ", error.what()));
+  }
   return 0;
 }
 

@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/progress.h"
 #include "lockstep/tools/cli/output_relay.h"
 #include "lockstep/tools/cli/posix.h"
+#include "lockstep/tools/cli/progress_watch.h"
 #include "lockstep/tools/cli/signals.h"
 
 namespace lockstep::internal::cli {
@@ -28,7 +30,8 @@ std::shared_ptr<LogFile> open_log(const LaunchOptions& options, const std::strin
 }
 
 Ranks start_ranks(ProcessTree& tree, Arguments command,
-                  std::span<const EnvironmentChanges> environments, const LaunchOptions& options) {
+                  std::span<const EnvironmentChanges> environments, const ProgressWatch& progress,
+                  const LaunchOptions& options) {
   const FileDescriptor nothing(checked(open("/dev/null", O_RDONLY | O_CLOEXEC), "open /dev/null"));
   Ranks ranks;
   for (int i = 0; i < std::ssize(environments); ++i) {
@@ -36,10 +39,12 @@ Ranks start_ranks(ProcessTree& tree, Arguments command,
     const auto log = open_log(options, absl::StrCat("rank-", rank));
     // Ranks are not the terminal's foreground group, so reading it would suspend them.
     const int in = rank == 0 && isatty(STDIN_FILENO) == 0 ? STDIN_FILENO : nothing.get();
+    EnvironmentChanges environment = environments[i];
+    environment[kProgressVariable] = progress.path();
     Pipe out;
     Pipe err;
     ranks.pids.push_back(
-        tree.start(command, environments[i], {in, out.writer.get(), err.writer.get()}));
+        tree.start(command, environment, {in, out.writer.get(), err.writer.get()}));
     ranks.outputs.push_back(
         {absl::StrCat("[rank ", rank, "] "), std::move(out.reader), std::move(err.reader), log});
   }
@@ -70,12 +75,14 @@ Outcome launch(Arguments command, std::span<const EnvironmentChanges> environmen
   {
     FileDescriptor relay_lifeline;  // Closes after the tree has gone.
     ProcessTree tree;
-    Ranks ranks = start_ranks(tree, command, environments, options);
+    ProgressWatch progress;
+    Ranks ranks = start_ranks(tree, command, environments, progress, options);
     Pipe done;
     relay_lifeline = std::move(done.writer);
     relaying = std::async(std::launch::async, relay_output, std::move(ranks.outputs),
                           std::move(done.reader));
-    outcome = supervise(tree, ranks.pids, options.first_rank, signals, options.kill_after);
+    outcome =
+        supervise(tree, ranks.pids, options.first_rank, signals, progress, options.kill_after);
   }
   const auto last_words = [&] {
     relaying.wait();

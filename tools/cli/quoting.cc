@@ -5,10 +5,8 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
-#include "nlohmann/json.hpp"
 
 namespace lockstep::internal::cli {
 
@@ -28,29 +26,6 @@ std::string shell_word(std::string_view text) {
 std::string shell_words(Arguments words) {
   return absl::StrJoin(
       words, " ", [](std::string* out, const std::string& word) { out->append(shell_word(word)); });
-}
-
-std::string yaml_string(std::string_view text) {
-  std::string quoted;
-  try {
-    quoted = nlohmann::json(text).dump();
-  } catch (const nlohmann::json::exception&) {
-    throw CommandError(absl::StrCat("a manifest can hold only UTF-8, which '", text, "' is not"));
-  }
-  // JSON allows these as they are. To YAML they are line breaks, or not printable.
-  absl::StrReplaceAll({{"\x7f", R"(\x7f)"},
-                       {"\u2028", R"(\L)"},
-                       {"\u2029", R"(\P)"},
-                       {"\ufeff", R"(\ufeff)"},
-                       {"\xef\xbf\xbe", R"(\ufffe)"},
-                       {"\xef\xbf\xbf", R"(\uffff)"}},
-                      &quoted);
-  for (int code = 0x80; code < 0xa0; ++code) {
-    absl::StrReplaceAll(
-        {{std::string{'\xc2', static_cast<char>(code)}, absl::StrFormat(R"(\x%x)", code)}},
-        &quoted);
-  }
-  return quoted;
 }
 
 std::string own_path() { return std::filesystem::read_symlink("/proc/self/exe"); }

@@ -12,9 +12,6 @@ namespace lockstep::internal::cli {
 std::string shell_word(std::string_view text);
 std::string shell_words(Arguments words);
 
-// A YAML scalar in double quotes. Throws if `text` is not UTF-8.
-std::string yaml_string(std::string_view text);
-
 // The path of this program.
 std::string own_path();
 

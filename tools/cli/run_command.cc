@@ -13,6 +13,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/launch/secret.h"
 #include "lockstep/tools/cli/cores.h"
 #include "lockstep/tools/cli/flags.h"
 #include "lockstep/tools/cli/launch.h"
@@ -31,6 +32,10 @@ OMP_NUM_THREADS shares the cores out and THP_MEM_ALLOC_ENABLE is 1.
 
 For several hosts, run it on each with the same --nproc and --nnodes. Under Slurm
 or a PyTorchJob it finds the node's rank and the master by itself.
+
+Only ranks that know the job's secret get in. It is LOCKSTEP_SECRET, or what the
+file LOCKSTEP_SECRET_FILE holds. Without either, it is random on one host. Several
+hosts use ~/.config/lockstep/secret, which they must share or have copies of.
 
 Each line of output is labelled with its rank. LOCKSTEP_TERMINAL=1 tells the ranks
 that it goes to a terminal. Piped input goes to rank 0. Signals are passed on.
@@ -89,6 +94,19 @@ void complete(Job& job, const Flags& flags) {
     job.master_port = kDefaultPort;
 }
 
+void provide_secret(const Job& job, EnvironmentChanges& environment) {
+  if (!variable(kSecretVariable).empty() || !variable(kSecretFileVariable).empty()) return;
+  if (job.nnodes == 1) {
+    environment[kSecretVariable] = random_token();
+    return;
+  }
+  if (variable("HOME").empty()) {
+    throw CommandError(absl::StrCat("several hosts need a secret, and there is no HOME to keep ",
+                                    "one in: set ", kSecretVariable, " on all of them"));
+  }
+  environment[kSecretFileVariable] = variable("HOME") + "/.config/lockstep/secret";
+}
+
 std::vector<EnvironmentChanges> rank_environments(const Job& job, int attempt) {
   const int ranks = job.nproc;
   EnvironmentChanges shared = {{"WORLD_SIZE", absl::StrCat(ranks * job.nnodes)},
@@ -102,6 +120,7 @@ std::vector<EnvironmentChanges> rank_environments(const Job& job, int attempt) {
     if (!job.master_addr.empty()) shared["MASTER_ADDR"] = job.master_addr;
     if (job.master_port != 0) shared["MASTER_PORT"] = absl::StrCat(job.master_port);
   }
+  provide_secret(job, shared);
   if (isatty(STDOUT_FILENO) == 1) shared["LOCKSTEP_TERMINAL"] = "1";
   const auto set_default = [&](const char* name, int value) {
     if (variable(name).empty()) shared[name] = absl::StrCat(value);
@@ -139,7 +158,7 @@ int run_command(Arguments arguments) {
                     1 << 20, max_restarts);
   flags.add_integer("--min_nproc", "Restart without ranks that were killed, down to this many", 1,
                     kMostRanks, min_nproc);
-  flags.add_duration("--kill_after", "How long a rank has to stop when asked (default: 30s)",
+  flags.add_duration("--kill_after", "How long ranks that should stop may stall (default: 30s)",
                      options.kill_after);
 
   const std::optional<Arguments> command = flags.parse(arguments);

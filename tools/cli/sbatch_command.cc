@@ -130,8 +130,10 @@ int sbatch_command(Arguments arguments) {
   std::cout << absl::StrCat(
       "#!/bin/bash\n", header, "\nset -eu\ncd ", shell_word(fs::current_path().native()),
       "\n# With 1, communication could not overlap compute.\nunset CUDA_DEVICE_MAX_CONNECTIONS\n\n"
+      "# Only processes that know this get into the job.\n"
+      "LOCKSTEP_SECRET=$(head -c 24 /dev/urandom | base64)\nexport LOCKSTEP_SECRET\n\n"
       "# A failure on one node ends the ranks on all, so srun need not.\n"
-      "exec srun --kill-on-bad-exit=0 --wait=0 ",
+      "exec srun --export=ALL --kill-on-bad-exit=0 --wait=0 ",
       script.cpus > 0 ? absl::StrCat("--cpus-per-task=", script.cpus) : "--whole", " \\\n  ",
       shell_word(own_path()), " run --nnodes=\"$SLURM_JOB_NUM_NODES\" --nproc=", script.nproc,
       " --max_restarts=", script.max_restarts,

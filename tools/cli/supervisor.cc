@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -33,8 +34,8 @@ std::string name_ranks(const std::set<int>& ranks) {
 class Supervisor {
  public:
   Supervisor(ProcessTree& tree, std::span<const pid_t> ranks, int first_rank,
-             absl::Duration kill_after)
-      : tree_(tree), kill_after_(kill_after) {
+             ProgressWatch& progress, absl::Duration kill_after)
+      : tree_(tree), progress_(progress), kill_after_(kill_after) {
     for (int rank = 0; rank < std::ssize(ranks); ++rank) running_[ranks[rank]] = first_rank + rank;
   }
 
@@ -115,12 +116,21 @@ class Supervisor {
   void on_deadline() {
     if (phase_ == Phase::kReporting) {
       ask_to_stop(SIGTERM);
+    } else if (has_seen_progress()) {
+      enter(Phase::kAskedToStop, kill_after_);
     } else {
       kill_all();
     }
   }
 
+  bool has_seen_progress() {
+    std::vector<pid_t> pids;
+    for (const auto& [pid, rank] : running_) pids.push_back(pid);
+    return progress_.has_seen_progress(pids);
+  }
+
   void ask_to_stop(int signal) {
+    has_seen_progress();  // What came before does not count.
     tree_.send(signal);
     tree_.send(SIGCONT);  // A suspended rank could not act on it.
     enter(Phase::kAskedToStop, kill_after_);
@@ -137,6 +147,7 @@ class Supervisor {
   }
 
   ProcessTree& tree_;
+  ProgressWatch& progress_;
   absl::Duration kill_after_;
   std::map<pid_t, int> running_;
   Phase phase_ = Phase::kRunning;
@@ -149,8 +160,8 @@ class Supervisor {
 }  // namespace
 
 Outcome supervise(ProcessTree& tree, std::span<const pid_t> ranks, int first_rank,
-                  const SignalQueue& signals, absl::Duration kill_after) {
-  return Supervisor(tree, ranks, first_rank, kill_after).run(signals);
+                  const SignalQueue& signals, ProgressWatch& progress, absl::Duration kill_after) {
+  return Supervisor(tree, ranks, first_rank, progress, kill_after).run(signals);
 }
 
 }  // namespace lockstep::internal::cli

@@ -7,6 +7,7 @@
 
 #include "absl/time/time.h"
 #include "lockstep/tools/cli/process_tree.h"
+#include "lockstep/tools/cli/progress_watch.h"
 #include "lockstep/tools/cli/signals.h"
 
 namespace lockstep::internal::cli {
@@ -19,9 +20,9 @@ struct Outcome {
 };
 
 // Passes signals on until every rank has ended. When one fails, the others get a moment to report
-// their own errors, and then SIGTERM. Any request to stop is followed by SIGKILL `kill_after`
-// later, or at a second Ctrl-C.
+// their own errors, and then SIGTERM. Any request to stop is followed by SIGKILL at a second
+// Ctrl-C, or after the first period of `kill_after` in which no rank makes progress.
 Outcome supervise(ProcessTree& tree, std::span<const pid_t> ranks, int first_rank,
-                  const SignalQueue& signals, absl::Duration kill_after);
+                  const SignalQueue& signals, ProgressWatch& progress, absl::Duration kill_after);
 
 }  // namespace lockstep::internal::cli

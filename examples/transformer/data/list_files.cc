@@ -17,7 +17,10 @@ std::vector<fs::path> visible_entries(const fs::path& folder) {
   if (error) fail("cannot read data folder '", folder.string(), "': ", error.message());
   std::vector<fs::path> entries;
   for (const fs::directory_entry& entry : listing) {
-    if (!entry.path().filename().string().starts_with('.')) entries.push_back(entry.path());
+    const bool is_checkpoint = fs::exists(entry.path() / "training/manifest.json", error);
+    if (!is_checkpoint && !entry.path().filename().string().starts_with('.')) {
+      entries.push_back(entry.path());
+    }
   }
   std::ranges::sort(entries);
   return entries;

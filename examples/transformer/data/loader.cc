@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_join.h"
+#include "lockstep/examples/transformer/data/content_id.h"
 #include "lockstep/examples/transformer/data/file_dataset.h"
 #include "lockstep/examples/transformer/data/list_files.h"
 #include "lockstep/examples/transformer/data/random.h"
@@ -17,6 +18,19 @@ std::unique_ptr<Dataset> open_dataset(const LoaderOptions& options) {
                                          options.dealing.seed);
   }
   return std::make_unique<FileDataset>(list_files(options.paths), options.format);
+}
+
+std::uint64_t content_of(const LoaderOptions& options) {
+  if (is_mock(options.paths)) return 0;
+  std::vector<std::filesystem::path> files;
+  for (std::filesystem::path path : list_files(options.paths)) {
+    files.push_back(path);
+    if (path.extension() != ".bin") continue;
+    for (const char* companion : {".idx", ".mask"}) {
+      if (std::filesystem::exists(path.replace_extension(companion))) files.push_back(path);
+    }
+  }
+  return content_id(files);
 }
 
 DealOptions dealing_for(const LoaderOptions& options) {
@@ -37,6 +51,7 @@ Loader::Loader(const LoaderOptions& options, int rank, int world_size)
       rank_(rank),
       world_size_(world_size),
       dataset_(open_dataset(options)),
+      content_(content_of(options)),
       dealer_(deal({})) {
   if (largest_batch_count() == 0) {
     fail("there is no data in '", absl::StrJoin(options.paths, ","),
@@ -81,9 +96,9 @@ Batch Loader::batch(std::int64_t index) {
   return make_batch(samples, options_.format.seq_len);
 }
 
-Sample Loader::first_sample() {
+Sample Loader::sample(std::int64_t index) {
   const Dealer in_file_order(dataset_->samples_per_file(), {}, /*rank=*/0, /*world_size=*/1);
-  return dataset_->read(in_file_order.sample(/*epoch=*/0, /*position=*/0));
+  return dataset_->read(in_file_order.sample(/*epoch=*/0, index % in_file_order.hand_size()));
 }
 
 std::uint64_t Loader::fingerprint() const {

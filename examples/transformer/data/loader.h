@@ -53,12 +53,15 @@ class Loader {
   bool has_text() const;
 
   Batch batch(std::int64_t index);
-  /// The first sample of the first file that has one, whichever rank it is dealt to.
-  Sample first_sample();
+  /// In the order of the files, whichever rank it is dealt to. After the last comes the first
+  /// again.
+  Sample sample(std::int64_t index);
 
-  /// Equal for loaders that agree on which samples there are and on their order. Checkpoints store
-  /// it.
+  /// Equal for loaders that agree on how many samples there are and on their order. Checkpoints
+  /// store it.
   std::uint64_t fingerprint() const;
+  /// Equal for loaders whose files hold the same. Checkpoints store it too.
+  std::uint64_t content() const { return content_; }
 
  private:
   Dealer deal(const Taken& taken) const;
@@ -68,6 +71,7 @@ class Loader {
   int rank_;
   int world_size_;
   std::unique_ptr<Dataset> dataset_;
+  std::uint64_t content_;
   DataPosition start_;
   Dealer dealer_;
 };

@@ -28,6 +28,8 @@ struct StepReport {
   std::int64_t peak_memory_bytes = 0;
   /// Some rank has been.
   bool asked_to_stop = false;
+  /// By some rank's clock.
+  bool autosave_is_due = false;
 };
 
 }  // namespace transformer

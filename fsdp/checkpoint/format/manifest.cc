@@ -33,6 +33,15 @@ FileRecord parse_record(const JsonFile& file, const json& entry) {
   return record;
 }
 
+void check_block(const File& file, const FileRecord& record, std::int64_t block) {
+  const std::int64_t begin = block * kChecksumBlockBytes;
+  const std::int64_t end = std::min(begin + kChecksumBlockBytes, record.bytes);
+  if (checksum_of(file.read(begin, end - begin)) != record.checksums.at(block)) {
+    fail_damaged(file.path(), absl::StrCat("bytes ", begin, " to ", end,
+                                           " do not match the checksum that they were saved with"));
+  }
+}
+
 }  // namespace
 
 void FileRecord::extend(std::string_view more) {
@@ -48,8 +57,10 @@ void FileRecord::extend(std::string_view more) {
 }
 
 std::string manifest_text(const Manifest& manifest) {
-  json contents = {
-      {"serial", manifest.serial}, {"ranks", manifest.ranks}, {"files", json::object()}};
+  json contents = {{"serial", manifest.serial},
+                   {"ranks", manifest.ranks},
+                   {"finite", manifest.is_finite},
+                   {"files", json::object()}};
   for (const auto& [name, record] : manifest.files) {
     contents["files"][name] = {{"bytes", record.bytes}, {"crc32c", record.checksums}};
   }
@@ -77,6 +88,7 @@ Manifest read_manifest(const fs::path& path) {
 
   const json& contents = file.object(file.root(), "contents");
   Manifest manifest{file.count(contents, "serial"), file.count(contents, "ranks")};
+  manifest.is_finite = !contents.contains("finite") || contents["finite"] == true;
   const json& files = file.object(contents, "files");
   for (const auto& item : files.items()) {
     file.require_inside(item.key());
@@ -99,18 +111,22 @@ void check_size(const fs::path& path, const FileRecord& record) {
   }
 }
 
+void check_bytes(const fs::path& path, const FileRecord& record, std::int64_t begin,
+                 std::int64_t end) {
+  check_size(path, record);
+  const File file = File::open_to_read(path);
+  for (auto block = begin / kChecksumBlockBytes; block * kChecksumBlockBytes < end; ++block) {
+    check_block(file, record, block);
+  }
+}
+
 void BlockChecker::check(const fs::path& path, const FileRecord& record) {
   check_size(path, record);
   std::optional<File> file;
   for (std::int64_t block = 0; block < std::ssize(record.checksums); ++block) {
     if (blocks_seen_++ % shares_ != share_) continue;
     if (!file) file = File::open_to_read(path);
-    const std::int64_t begin = block * kChecksumBlockBytes;
-    const std::int64_t end = std::min(begin + kChecksumBlockBytes, record.bytes);
-    if (checksum_of(file->read(begin, end - begin)) != record.checksums[block]) {
-      fail_damaged(path, absl::StrCat("bytes ", begin, " to ", end,
-                                      " do not match the checksum that they were saved with"));
-    }
+    check_block(*file, record, block);
   }
 }
 

@@ -12,7 +12,7 @@
 
 namespace lockstep::internal {
 
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 inline constexpr char kStateFolder[] = "training";
 inline constexpr char kManifestName[] = "training/manifest.json";
 inline constexpr std::int64_t kChecksumBlockBytes = 4 << 20;
@@ -29,6 +29,7 @@ struct Manifest {
   std::int64_t serial = 0;  // Above that of every checkpoint that was beside it.
   std::int64_t ranks = 0;   // That saved it.
   std::map<std::string, FileRecord> files{};
+  bool is_finite = true;  // Its weights and their optimizers' state.
 };
 
 std::string manifest_text(const Manifest& manifest);
@@ -37,6 +38,10 @@ Manifest read_manifest(const std::filesystem::path& path);
 
 // Throws a DamagedFile unless the file is there and has its size.
 void check_size(const std::filesystem::path& path, const FileRecord& record);
+
+// The same, and unless the blocks that hold bytes [begin, end) match their checksums.
+void check_bytes(const std::filesystem::path& path, const FileRecord& record, std::int64_t begin,
+                 std::int64_t end);
 
 // Checks the blocks of files. Several can share the work: each is shown all files in one order.
 class BlockChecker {

@@ -1,6 +1,10 @@
 #include "lockstep/fsdp/checkpoint/format/series.h"
 
+#include <fcntl.h>
+#include <sys/file.h>
+
 #include <algorithm>
+#include <cerrno>
 #include <functional>
 #include <limits>
 #include <string>
@@ -11,7 +15,7 @@
 #include "absl/strings/strip.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/checkpoint/format/manifest.h"
-#include "lockstep/offload/io/file.h"
+#include "lockstep/fsdp/checkpoint/format/users_files.h"
 
 namespace lockstep::internal {
 namespace {
@@ -48,12 +52,37 @@ std::vector<fs::path> entries_of(const fs::path& folder) {
   return entries;
 }
 
+// A file system that has no locks gives none.
+bool is_locked_by_another(const File& folder) {
+  return flock(folder.descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
+}
+
+bool is_being_written(const fs::path& draft) {
+  std::error_code error;
+  return fs::is_directory(draft, error) && is_locked_by_another({draft, O_RDONLY | O_DIRECTORY});
+}
+
+// Users' files get into a hidden folder only once it has a manifest.
+void remove_hidden(const fs::path& folder, const fs::path& visible) {
+  if (is_taken(folder / kManifestName)) move_users_files(folder, visible);
+  remove_path(folder);
+}
+
 // It loses its name first, so that a kill leaves no half of a checkpoint.
 void discard(const fs::path& path) {
   const fs::path doomed = hidden(path, kDiscarded);
-  remove_path(doomed);
+  remove_hidden(doomed, path);
   rename_path(path, doomed);
-  remove_path(doomed);
+  remove_hidden(doomed, path);
+}
+
+FoundCheckpoint examine(const fs::path& path) {
+  try {
+    const Manifest manifest = read_manifest(path / kManifestName);
+    return {path, manifest.serial, manifest.is_finite};
+  } catch (const Error&) {
+    return {path, std::nullopt};  // Loading it will say what is wrong.
+  }
 }
 
 bool has_all_files(const fs::path& path) {
@@ -76,12 +105,7 @@ std::vector<FoundCheckpoint> checkpoints_in(const fs::path& folder) {
   std::vector<FoundCheckpoint> found;
   for (const fs::path& path : entries_of(folder)) {
     if (path.filename().string().starts_with('.') || !is_checkpoint(path)) continue;
-    found.push_back({path, std::nullopt});
-    try {
-      found.back().serial = read_manifest(path / kManifestName).serial;
-    } catch (const Error&) {  // NOLINT(bugprone-empty-catch)
-      // Loading it will say what is wrong.
-    }
+    found.push_back(examine(path));
   }
   // Copies from several runs may share a serial. Then step-10 is newer than step-9.
   std::ranges::sort(found, std::greater(), [](const FoundCheckpoint& each) {
@@ -93,13 +117,16 @@ std::vector<FoundCheckpoint> checkpoints_in(const fs::path& folder) {
 
 fs::path draft_of(const fs::path& path) { return hidden(path, kDraft); }
 
-void start_draft(const fs::path& path, bool replace) {
+File start_draft(const fs::path& path, bool replace) {
   const std::string own_name = path.filename();
   if (own_name.empty() || own_name.starts_with('.')) {
     throw Error(absl::StrCat("cannot save to '", path.string(),
                              "': a checkpoint needs a name, and one without a leading dot"));
   }
   std::error_code error;
+  if (fs::is_symlink(path, error)) {
+    throw Error(absl::StrCat("cannot save to '", path.string(), "': it is a symbolic link"));
+  }
   if (is_taken(path) && !(fs::is_directory(path, error) && fs::is_empty(path, error))) {
     if (!is_checkpoint(path) || !replace) {
       throw Error(absl::StrCat("cannot save to '", path.string(), "': it exists already",
@@ -107,9 +134,21 @@ void start_draft(const fs::path& path, bool replace) {
                                                    : ", and is no checkpoint"));
     }
   }
-  remove_path(draft_of(path));
-  make_folder(draft_of(path) / kStateFolder);
+  const fs::path draft = draft_of(path);
+  const std::string busy =
+      absl::StrCat("cannot save to '", path.string(), "': another save to it is under way");
+  if (is_being_written(draft)) throw Error(busy);
+  remove_draft(path);
+  make_folder(draft / kStateFolder);
+  File lock(draft, O_RDONLY | O_DIRECTORY);
+  if (is_locked_by_another(lock)) throw Error(busy);
+  if (is_taken(path)) {
+    fs::permissions(draft, fs::status(path, error).permissions() | fs::perms::owner_all, error);
+  }
+  return lock;
 }
+
+void remove_draft(const fs::path& path) { remove_hidden(draft_of(path), path); }
 
 void clear_leftovers(const fs::path& path) {
   const std::string own_name = path.filename();
@@ -118,15 +157,24 @@ void clear_leftovers(const fs::path& path) {
     std::string_view name = whole_name;
     if (absl::ConsumePrefix(&name, ".") &&
         (absl::ConsumeSuffix(&name, kDraft) || absl::ConsumeSuffix(&name, kDiscarded)) &&
-        series_of(name) == series_of(own_name)) {
-      remove_path(entry);
+        series_of(name) == series_of(own_name) && !is_being_written(entry)) {
+      remove_hidden(entry, path.parent_path() / name);
     }
   }
 }
 
-void publish_draft(const fs::path& path) {
+void publish_draft(const fs::path& path, bool is_finite) {
   const fs::path draft = draft_of(path);
   const fs::path replaced = fs::path(path) += kReplaced;
+  if (is_checkpoint(path)) {
+    if (!is_finite && examine(path).is_finite) {
+      throw Error(absl::StrCat("cannot save to '", path.string(),
+                               "': the weights or their optimizer's ",
+                               "state are not finite, and would replace ones that are"));
+    }
+    copy_permissions(path, draft);
+    move_users_files(path, draft);
+  }
   sync_folder(draft / kStateFolder);
   sync_folder(draft);
   if (!is_checkpoint(path)) {
@@ -142,14 +190,19 @@ void publish_draft(const fs::path& path) {
 }
 
 void prune_series(const fs::path& path, int keep) {
-  for (const auto& [other, serial] : checkpoints_in(path.parent_path())) {
+  int kept = 0;
+  int kept_finite = 0;
+  for (const auto& [other, serial, is_finite] : checkpoints_in(path.parent_path())) {
+    std::error_code error;
     const bool in_series =
-        serial && series_of(other.filename().native()) == series_of(path.filename().native());
+        serial && !fs::is_symlink(other, error) &&
+        series_of(other.filename().native()) == series_of(path.filename().native());
     if (!in_series) continue;
-    if (keep == 0) {
+    if ((is_finite ? kept_finite : kept) >= keep) {
       discard(other);
     } else if (has_all_files(other)) {
-      --keep;
+      ++kept;
+      if (is_finite) ++kept_finite;
     }
   }
 }

@@ -7,11 +7,14 @@
 #include <optional>
 #include <vector>
 
+#include "lockstep/offload/io/file.h"
+
 namespace lockstep::internal {
 
 struct FoundCheckpoint {
   std::filesystem::path path;
   std::optional<std::int64_t> serial;  // None if its manifest cannot be read.
+  bool is_finite = true;
 };
 
 bool is_checkpoint(const std::filesystem::path& path);
@@ -20,13 +23,16 @@ std::vector<FoundCheckpoint> checkpoints_in(const std::filesystem::path& folder)
 
 // Where the checkpoint `path` is put together.
 std::filesystem::path draft_of(const std::filesystem::path& path);
-// Makes an empty draft. Throws if `path` is taken, unless it is a checkpoint and may be replaced.
-void start_draft(const std::filesystem::path& path, bool replace);
-// Removes what killed saves of the series left. No other may be under way.
+// Makes an empty draft, which no other save touches while the result is open. Throws if `path` is
+// taken, unless it is a checkpoint and may be replaced.
+File start_draft(const std::filesystem::path& path, bool replace);
+void remove_draft(const std::filesystem::path& path);
+// Removes what killed saves of the series left.
 void clear_leftovers(const std::filesystem::path& path);
-// Gives the draft its name, durably.
-void publish_draft(const std::filesystem::path& path);
-// Removes all but the newest `keep` of the series. One that is visibly damaged does not count.
+// Gives the draft its name, durably. One that is not finite cannot replace one that is.
+void publish_draft(const std::filesystem::path& path, bool is_finite);
+// Removes all but the newest `keep` of the series. One that is visibly damaged does not count, and
+// one that is not finite does not count against those that are.
 void prune_series(const std::filesystem::path& path, int keep);
 
 }  // namespace lockstep::internal

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "lockstep/tools/cli/commands.h"
@@ -32,7 +33,7 @@ writes the flags to a file, and prints the commands that try and run them.
 constexpr double kGib = 1 << 30;
 constexpr int kMostRanks = 1 << 14;
 constexpr int kGpusPerNode = 8;
-constexpr std::string_view kFirstLine = "# Written by lockstep plan.";
+constexpr int kLongestPlan = 1 << 16;
 
 // Common starting points. They are no substitute for tuning.
 struct Goal {
@@ -130,21 +131,34 @@ std::string path_flag(std::string_view name, const std::string& path) {
   return absl::StrCat(name, "=", whole, "\n");
 }
 
+std::string heading_for(std::string_view flags) {
+  return absl::StrFormat("# Written by lockstep plan, which replaces it only if unedited. (%08x)",
+                         static_cast<std::uint32_t>(absl::ComputeCrc32c(flags)));
+}
+
+bool is_unedited_plan(const std::string& path) {
+  std::ifstream file(path);
+  std::string heading;
+  std::string flags(kLongestPlan, '\0');
+  std::getline(file, heading);
+  flags.resize(file.read(flags.data(), kLongestPlan).gcount());
+  return heading == heading_for(flags);
+}
+
 void write_flags(const Request& request, const std::vector<Choice>& choices, bool uses_disk) {
-  std::error_code error;
-  std::string text = absl::StrCat(kFirstLine, "\n",
-                                  transformer::is_preset(request.model)
-                                      ? absl::StrCat("--model=", request.model, "\n")
-                                      : path_flag("--model", request.model));
+  std::string text = transformer::is_preset(request.model)
+                         ? absl::StrCat("--model=", request.model, "\n")
+                         : path_flag("--model", request.model);
   if (uses_disk) text += path_flag("--offload_dir", request.offload_dir);
   for (const Choice& choice : choices) absl::StrAppend(&text, choice.flag, "\n");
-  if (std::string first; fs::is_regular_file(request.output, error) &&
-                         std::getline(std::ifstream(request.output), first) &&
-                         !first.starts_with(kFirstLine)) {
-    throw CommandError(
-        absl::StrCat("'", request.output, "' is not an earlier plan; give another --output"));
+  if (std::error_code error; fs::is_regular_file(request.output, error) &&
+                             fs::file_size(request.output, error) > 0 &&
+                             !is_unedited_plan(request.output)) {
+    throw CommandError(absl::StrCat("'", request.output,
+                                    "' is not an earlier plan, or has been edited; remove it, or "
+                                    "give another --output"));
   }
-  if (!(std::ofstream(request.output) << text << std::flush)) {
+  if (!(std::ofstream(request.output) << heading_for(text) << '\n' << text << std::flush)) {
     throw CommandError(absl::StrCat("cannot write '", request.output, "': ", std::strerror(errno)));
   }
 }

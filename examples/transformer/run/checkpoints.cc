@@ -1,0 +1,172 @@
+#include "lockstep/examples/transformer/run/checkpoints.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <fstream>
+#include <iostream>
+#include <sstream>
+#include <system_error>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/fsdp/optim/optimizer.h"
+#include "lockstep/tools/transformer/fail.h"
+
+namespace transformer {
+namespace {
+
+namespace fs = std::filesystem;
+
+// What transformers keeps beside a model's weights, other than its config.json.
+constexpr const char* kTokenizerFiles[] = {"added_tokens.json",
+                                           "chat_template.jinja",
+                                           "chat_template.json",
+                                           "generation_config.json",
+                                           "merges.txt",
+                                           "special_tokens_map.json",
+                                           "tokenizer.json",
+                                           "tokenizer.model",
+                                           "tokenizer_config.json",
+                                           "vocab.json",
+                                           "vocab.txt"};
+
+}  // namespace
+
+bool has_tokenizer(const fs::path& folder) {
+  return std::ranges::any_of(kTokenizerFiles, [&](std::string_view name) {
+    std::error_code error;
+    return name != "generation_config.json" && fs::exists(folder / name, error);
+  });
+}
+
+Checkpoints::Checkpoints(const TrainOptions& options, const Inputs& inputs,
+                         const std::optional<OutputFolder>& output, LanguageModel& model,
+                         lockstep::Optimizer& optimizer, lockstep::GradScaler& scaler,
+                         std::function<RunPosition()> position)
+    : options_(options),
+      inputs_(inputs),
+      output_(output),
+      model_(model),
+      position_(std::move(position)),
+      checkpointer_(model.sharded().world()) {
+  checkpointer_.add("model", model.sharded());
+  checkpointer_.add("optimizer", optimizer);
+  checkpointer_.add("scaler", scaler);
+  checkpointer_.add_shared(
+      RunRecord::kName, [this] { return record().text(); },
+      [this](const std::string& text) { loaded_ = RunRecord::parse(text); });
+  checkpointer_.add_file("config.json", inputs.config.json);
+  if (inputs.config.folder) add_tokenizer_files(*inputs.config.folder);
+}
+
+const Checkpoints::Resumed& Checkpoints::resume(const ResumePoint& point) {
+  for (const fs::path& folder : point.checkpoints) {
+    try {
+      checkpointer_.load(folder,
+                         lockstep::LoadOptions().keep_hyperparameters(!point.record.flags.empty()));
+    } catch (const lockstep::DamagedFile& error) {
+      if (folder == point.checkpoints.back()) throw;
+      if (model_.sharded().world().rank() == 0) {
+        std::cerr << absl::StrCat("train: passed over a checkpoint, as ",
+                                  error.what_without_backtrace(), "\n");
+      }
+      continue;
+    } catch (const lockstep::WorldError&) {
+      throw;
+    } catch (const lockstep::Error& error) {
+      fail(error.what_without_backtrace(),
+           "\n--resume needs the --model, --lora_rank and --optimizer of the run");
+    }
+    resumed_ = {folder, loaded_};
+    break;
+  }
+  check_can_resume(point, loaded_, options_, inputs_);
+  if (!inputs_.config.folder) add_tokenizer_files(resumed_->folder);
+  return *resumed_;
+}
+
+fs::path Checkpoints::save_step() {
+  return save_in_series("step-", options_.checkpoints.keep_last);
+}
+
+fs::path Checkpoints::autosave() { return save_in_series("autosave-", 1); }
+
+fs::path Checkpoints::save_final() { return save(output_->final_for(position_().step), {}); }
+
+fs::path Checkpoints::save_merged(bool has_trained) {
+  const fs::path last = output_->final_for(position_().step);
+  if (has_trained || (resumed_ && is_same_place(resumed_->folder, last))) {
+    save_step();
+    wait();
+  }
+  model_.merge_lora();
+  is_merged_ = true;
+  return save(last, {});
+}
+
+RunRecord Checkpoints::record() const {
+  RunRecord record{.position = position_(),
+                   .data_order = inputs_.training.fingerprint(),
+                   .model = inputs_.config.signature(),
+                   .data_content = inputs_.training.content(),
+                   .base = inputs_.base,
+                   .flags = options_.flags};
+  if (resumed_ && resumed_->record.position.step == record.position.step) {
+    record = resumed_->record;
+  } else if (resumed_ && (!resumed_->record.flags.empty() || !options_.given.contains("model"))) {
+    record.base = resumed_->record.base;
+  }
+  record.is_merged = is_merged_;
+  return record;
+}
+
+void Checkpoints::add_tokenizer_files(const fs::path& folder) {
+  for (const char* name : kTokenizerFiles) {
+    if (std::error_code error; !output_ || !fs::exists(folder / name, error)) continue;
+    const std::ifstream file(folder / name, std::ios::binary);
+    if (!file) fail("cannot read '", (folder / name).string(), "': ", std::strerror(errno));
+    std::ostringstream bytes;
+    bytes << file.rdbuf();
+    checkpointer_.add_file(name, std::move(bytes).str());
+  }
+}
+
+fs::path Checkpoints::save_in_series(const std::string& series, std::optional<int> keep_last) {
+  const std::int64_t step = position_().step;
+  // The library would take those of later steps for the older ones.
+  if (output_->has_later_than(step)) keep_last.reset();
+  return save(output_->path() / absl::StrCat(series, step),
+              lockstep::SaveOptions()
+                  .background(options_.checkpoints.save_in_background)
+                  .keep_last(keep_last));
+}
+
+bool Checkpoints::finish_background_save() {
+  try {
+    checkpointer_.wait();
+    return true;
+  } catch (const lockstep::WorldError&) {
+    throw;
+  } catch (const lockstep::Error& error) {
+    if (model_.sharded().world().rank() == 0) {
+      std::cerr << absl::StrCat("train: a background save failed: ", error.what_without_backtrace(),
+                                "\n");
+    }
+    return false;
+  }
+}
+
+fs::path Checkpoints::save(const fs::path& folder, lockstep::SaveOptions options) {
+  // This save may yet succeed, and make up for one that failed.
+  if (!finish_background_save()) options.background(false);
+  // transformers knows no adapters of ours, and would open the untrained base without a word.
+  if (options_.model_options.lora_rank > 0) {
+    options.hidden_tensors(is_merged_ ? model_.adapter_names() : model_.parameter_names());
+  }
+  // A resumed run may come to a step again.
+  checkpointer_.save(folder, options.replace(resumed_.has_value()));
+  return folder;
+}
+
+}  // namespace transformer
