@@ -3,6 +3,7 @@
 #include <ATen/MemoryOverlap.h>
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "absl/container/inlined_vector.h"
@@ -80,9 +81,7 @@ WriteLog WriteLog::rewind() const {
 }
 
 void WriteLog::undo() const {
-  for (auto entry = entries_.rbegin(); entry != entries_.rend(); ++entry) {
-    entry->target.copy_(entry->before);
-  }
+  for (const Entry& entry : std::views::reverse(entries_)) entry.target.copy_(entry.before);
 }
 
 bool WriteLog::forget_skipped_by(const WriteLog& repeat) {
