@@ -4,6 +4,7 @@
 
 #include "lockstep/collectives/call_site.h"         // IWYU pragma: export
 #include "lockstep/collectives/error.h"             // IWYU pragma: export
+#include "lockstep/collectives/group.h"             // IWYU pragma: export
 #include "lockstep/collectives/init_options.h"      // IWYU pragma: export
 #include "lockstep/collectives/mesh.h"              // IWYU pragma: export
 #include "lockstep/collectives/profiler.h"          // IWYU pragma: export

@@ -14,7 +14,7 @@ namespace {
 
 // From Timeline::kWaits on, in the order of Stream.
 constexpr std::array kTracks{
-    "compute", "Lockstep on the compute stream", "gather", "reduce", "fetch", "store"};
+    "compute", "Lockstep on the compute stream", "gather", "reduce", "fetch", "store", "team"};
 
 std::string dump(const nlohmann::json& event) {
   // Labels hold the names of users' modules and files.

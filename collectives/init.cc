@@ -3,11 +3,11 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
-#include <numeric>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "lockstep/collectives/device_choice.h"
 #include "lockstep/collectives/launch/rendezvous.h"
 #include "lockstep/collectives/streams/device_streams.h"
@@ -81,13 +81,13 @@ TransportFactory transport_factory(const Rendezvous& met, const DeviceChoice& ch
     messenger = make_gloo_messenger(within("gloo"), met.placement.rank, met.placement.size,
                                     met.address, timeout);
   }
-  return [=, device = choice.device, &monitor](const std::vector<int>& ranks) {
+  return [=, device = choice.device, &monitor](const std::vector<int>& ranks,
+                                               const std::string& purpose) {
     const auto place = static_cast<int>(std::ranges::find(ranks, monitor.rank()) - ranks.begin());
     if (ranks.size() == 1) return make_pairwise_transport(nullptr, {ranks[0]}, 0);
     if (!mailboxes && !messenger) {
-      // A group's ranks are evenly spaced, so these name it.
       return make_nccl_transport(
-          within(absl::StrCat("nccl/", ranks[0], "/", ranks[1], "/", ranks.size())), place,
+          within(absl::StrCat("nccl/", purpose, "/", absl::StrJoin(ranks, ","))), place,
           static_cast<int>(ranks.size()), device, timeout, monitor);
     }
     std::unique_ptr<Transport> host = mailboxes ? make_shm_transport(mailboxes, ranks, place)
@@ -102,9 +102,7 @@ Runtime::Backend make_backend(const Rendezvous& met, const DeviceChoice& choice,
   backend.store = std::make_shared<c10::intrusive_ptr<c10d::Store>>(met.store);
   if (choice.device.is_cuda()) c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(choice.device);
   backend.make_transport = transport_factory(met, choice, runtime);
-  std::vector<int> everyone(met.placement.size);
-  std::iota(everyone.begin(), everyone.end(), 0);
-  backend.transport = backend.make_transport(everyone);
+  backend.transport = backend.make_transport(first_ranks(met.placement.size), "world");
   backend.streams = make_timed_streams(choice.device.is_cpu()
                                            ? make_host_streams(runtime.monitor())
                                            : make_device_streams(choice.device, runtime.monitor()),
@@ -120,8 +118,8 @@ std::chrono::milliseconds timeout_of(const InitOptions& options) {
 
 World make_world(Rendezvous met, const InitOptions& options,
                  const std::function<void(Runtime::Backend&)>& adapt) {
-  auto runtime =
-      std::make_shared<Runtime>(met.placement, std::move(met.trees), timeout_of(options));
+  auto runtime = std::make_shared<Runtime>(met.placement, met.address, std::move(met.trees),
+                                           timeout_of(options));
   try {
     Runtime::Backend backend = make_backend(met, agree_on_device(*runtime, options), *runtime);
     if (adapt) adapt(backend);

@@ -6,11 +6,14 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "lockstep/collectives/world_access.h"
 
 namespace lockstep {
 
 Mesh::Mesh(const World& world, std::vector<Dimension> dimensions)
-    : rank_(world.rank()), dimensions_(std::move(dimensions)) {
+    : runtime_(internal::WorldAccess::watch(world)),
+      rank_(world.rank()),
+      dimensions_(std::move(dimensions)) {
   const std::string shape = absl::StrJoin(
       dimensions_, ", ",
       [](std::string* out, const Dimension& d) { absl::StrAppend(out, d.name, "=", d.size); });
@@ -49,6 +52,12 @@ std::vector<int> Mesh::ranks(const std::string& name) const {
   for (int i = 0; i < size(name); ++i)
     members.push_back(rank_ + ((i - coordinate(name)) * stride(name)));
   return members;
+}
+
+Group Mesh::group(const std::string& name) const {
+  std::shared_ptr<internal::Runtime> runtime = runtime_.lock();
+  if (!runtime) throw Error("this Mesh's World has been destroyed");
+  return internal::WorldAccess::make(std::move(runtime)).group(ranks(name));
 }
 
 int Mesh::stride(const std::string& name) const {

@@ -3,13 +3,19 @@
 #include <string>
 #include <vector>
 
+#include <memory>
 #include "lockstep/collectives/world.h"
 
 namespace lockstep {
 
+namespace internal {
+class Axis;
+}  // namespace internal
+
 /// The ranks of a world, arranged in a grid with named dimensions. The last dimension runs over
 /// consecutive ranks, which share the fastest links, so put the one with the most traffic there:
-/// `Mesh(world, {{"replicate", 2}, {"shard", 8}})`. A plain value: no call communicates.
+/// `Mesh(world, {{"replicate", 2}, {"shard", 8}})`. A plain value: no call communicates, and it
+/// does not keep the world alive.
 class Mesh {
  public:
   struct Dimension {
@@ -30,9 +36,15 @@ class Mesh {
   /// The ranks that differ from this one in that dimension alone, itself included, by coordinate.
   std::vector<int> ranks(const std::string& name) const;
 
+  /// Those ranks, with their collectives. Throws if the world is gone.
+  Group group(const std::string& name) const;
+
  private:
+  friend class internal::Axis;
+
   int stride(const std::string& name) const;
 
+  std::weak_ptr<internal::Runtime> runtime_;
   int rank_;
   std::vector<Dimension> dimensions_;
 };

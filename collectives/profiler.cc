@@ -7,7 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/chrome_trace.h"
-#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/network/wire.h"
 #include "lockstep/collectives/runtime.h"
 #include "lockstep/collectives/streams/timed_streams.h"
 #include "lockstep/collectives/world_access.h"

@@ -5,9 +5,11 @@
 #include <cstdio>
 #include <utility>
 
+#include <algorithm>
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/collectives/network/wire.h"
 
 namespace lockstep::internal {
 
@@ -15,8 +17,10 @@ Runtime::Lock::Lock(Runtime& runtime) : lock_(runtime.mutex_) {
   if (runtime.device().is_cuda()) on_own_gpu_.reset_device(runtime.device());
 }
 
-Runtime::Runtime(Placement placement, Trees trees, std::chrono::milliseconds timeout)
+Runtime::Runtime(Placement placement, std::string address, Trees trees,
+                 std::chrono::milliseconds timeout)
     : placement_(std::move(placement)),
+      address_(std::move(address)),
       monitor_(placement_.rank, std::move(trees.monitoring), timeout),
       channel_(placement_.size, std::move(trees.rounds), monitor_, timeline_) {}
 
@@ -45,19 +49,48 @@ void Runtime::attach(Backend backend) {
 }
 
 void Runtime::abort_transport() {
-  const std::scoped_lock lock(transports_mutex_);
+  const MutexLock lock(transports_mutex_);
   if (std::exchange(aborted_, true)) return;
   backend_.transport->abort();
   for (const auto& [ranks, group] : groups_) group->abort();
 }
 
 Transport& Runtime::group(const std::vector<int>& ranks) {
-  if (std::ssize(ranks) == size()) return transport();
-  if (const auto found = groups_.find(ranks); found != groups_.end()) return *found->second;
-  std::unique_ptr<Transport> made = backend_.make_transport(ranks);
-  const std::scoped_lock lock(transports_mutex_);
+  if (std::ssize(ranks) == size() && std::ranges::is_sorted(ranks)) return transport();
+  return find_or_make(ranks, "group");
+}
+
+Transport& Runtime::team_group(const std::vector<int>& ranks) {
+  return find_or_make(ranks, "team");
+}
+
+Transport& Runtime::find_or_make(const std::vector<int>& ranks, const std::string& purpose) {
+  MutexLock lock(transports_mutex_);
+  if (const auto found = groups_.find({ranks, purpose}); found != groups_.end())
+    return *found->second;
+  lock.unlock();
+  std::unique_ptr<Transport> made = backend_.make_transport(ranks, purpose);
+  lock.lock();
   if (aborted_) made->abort();
-  return *groups_.emplace(ranks, std::move(made)).first->second;
+  return *groups_.emplace(std::pair(ranks, purpose), std::move(made)).first->second;
+}
+
+TreeLinks Runtime::connect_part(const std::vector<int>& ranks) {
+  const auto directory = [this](const std::string& entry, std::optional<int> parent) {
+    const std::string all =
+        channel_.concatenate(entry.empty() ? "" : encode(rank(), entry), "connecting ranks");
+    std::map<int, std::string> entries;
+    for (WireReader reader(all); !reader.is_at_end();) reader.read(entries[reader.next<int>()]);
+    return parent ? entries.at(*parent) : "";
+  };
+  return std::move(connect_trees(1, ranks, rank(), address_, directory,
+                                 Clock::now() + monitor_.timeout(), monitor_.failure_fd())
+                       .front());
+}
+
+void Runtime::divide_into_stages(const std::vector<int>& ranks) {
+  sequencer_.vote_within(std::make_unique<Channel>(static_cast<int>(ranks.size()),
+                                                   connect_part(ranks), monitor_, timeline_));
 }
 
 void Runtime::check() const {
@@ -70,7 +103,7 @@ void Runtime::check() const {
   }
 }
 
-Runtime::Lock Runtime::enter() {
+Runtime::Lock Runtime::enter() ABSL_NO_THREAD_SAFETY_ANALYSIS {
   // For good, as in init(): on a thread that is left on GPU 0, even an event makes a context there.
   if (device().is_cuda()) c10::impl::VirtualGuardImpl(c10::kCUDA).setDevice(device());
   check();
@@ -78,12 +111,13 @@ Runtime::Lock Runtime::enter() {
   return Lock(*this);
 }
 
-Event Runtime::start(const char* label, const at::Tensor& tensor, Collective collective) const {
-  if (streams().is_checked()) streams().note("operand", {.writes = {tensor}});
-  streams().follow(Stream::kReduce, Stream::kCompute, Edge::kOperandReady);
-  streams().run(Stream::kReduce, label, {.writes = {tensor}},
-                [collective = std::move(collective)] { collective(Stream::kReduce); });
-  return streams().record(Stream::kReduce);
+Event Runtime::start(const char* label, at::TensorList operands, Collective collective,
+                     Stream stream) const {
+  if (streams().is_checked()) streams().note("operand", {.writes = operands.vec()});
+  streams().follow(stream, Stream::kCompute, Edge::kOperandReady);
+  streams().run(stream, label, {.writes = operands.vec()},
+                [collective = std::move(collective), stream] { collective(stream); });
+  return streams().record(stream);
 }
 
 void Runtime::finish(const Event& event) const {
@@ -98,7 +132,11 @@ void Runtime::leave_together() {
   monitor_.stop_waking();
   sequencer_.remove_all();
   backend_.streams.reset();
-  groups_.clear();
+  MutexLock transports(transports_mutex_);
+  auto groups = std::exchange(groups_, {});
+  transports.unlock();
+  // Shutting one down is collective, so all ranks take them in one order.
+  while (!groups.empty()) groups.erase(groups.begin());
   backend_.transport.reset();
   backend_.make_transport = nullptr;
   // Rank 0's store outlives every transport.

@@ -1,5 +1,5 @@
-// The collectives of World. Each is a meeting whose arguments describe the tensor, so a joined rank
-// can make up an operand that changes nothing and run the very same code.
+// The collectives of a Group. Each is a meeting whose arguments describe the tensor, so a joined
+// rank can make up an operand that changes nothing and run the very same code.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -18,7 +18,9 @@ enum class CollectiveKind : std::uint32_t {
   kBroadcast,
   kAllReduce,
   kAllGather,
-  kReduceScatter
+  kReduceScatter,
+  kAllToAll,
+  kSend
 };
 
 struct CollectiveCall {
@@ -42,10 +44,19 @@ class PendingResult {
   std::vector<at::Tensor> result_;
 };
 
-// Collective. Throws an Error, before it communicates, if `tensor` does not suit the call.
+// Collective over `members`, which are empty for the world. All but all_to_all take one tensor at
+// most. Throws an Error, before it communicates, if they do not suit the call.
 std::unique_ptr<PendingResult> start_collective(const std::shared_ptr<Runtime>& runtime,
-                                                CollectiveCall call, const at::Tensor& tensor,
+                                                const std::vector<int>& members,
+                                                CollectiveCall call,
+                                                const std::vector<at::Tensor>& tensors,
                                                 CallSite site);
+
+// Collective over this rank and another of the world.
+std::unique_ptr<PendingResult> start_send(const std::shared_ptr<Runtime>& runtime,
+                                          const at::Tensor& tensor, int to, CallSite site);
+std::unique_ptr<PendingResult> start_receive(const std::shared_ptr<Runtime>& runtime, int from,
+                                             CallSite site);
 
 // Lets this rank take part once it has joined. Call it before any other participant is added.
 void serve_user_collectives(Runtime& runtime);

@@ -12,7 +12,8 @@ namespace lockstep::internal {
 class WorldAccess {
  public:
   static World make(std::shared_ptr<Runtime> runtime) { return World(std::move(runtime)); }
-  static Runtime& runtime(const World& world) { return *world.runtime_; }
+  static Runtime& runtime(const World& world) { return *world.runtime(); }
+  static std::weak_ptr<Runtime> watch(const World& world) { return world.runtime(); }
 };
 
 }  // namespace lockstep::internal

@@ -9,11 +9,11 @@
 #include <sstream>
 #include <string>
 
-#include "lockstep/collectives/control/wire.h"
-#include "lockstep/fsdp/module_tree.h"
+#include "lockstep/collectives/network/wire.h"
+#include "lockstep/fsdp/libtorch/module_tree.h"
+#include "lockstep/fsdp/libtorch/paged_storage.h"
 #include "lockstep/fsdp/optim/hyperparameters.h"
 #include "lockstep/fsdp/optim/optimizer.h"
-#include "lockstep/fsdp/paged_storage.h"
 
 namespace lockstep {
 namespace {

@@ -152,6 +152,7 @@ class ShardOptions {
   std::vector<std::shared_ptr<torch::nn::Module>> listed_;
   std::vector<std::string> patterns_;
   std::vector<std::pair<std::string, UnitOptions>> overrides_;
+  std::vector<std::pair<at::Tensor, std::int64_t>> cuts_;
 };
 
 }  // namespace lockstep

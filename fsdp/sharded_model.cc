@@ -9,12 +9,11 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/fsdp/engine.h"
+#include "lockstep/fsdp/deferred/recorder.h"
+#include "lockstep/fsdp/dispatch/raw_access.h"
+#include "lockstep/fsdp/engine/engine.h"
+#include "lockstep/fsdp/libtorch/module_tree.h"
 #include "lockstep/fsdp/model_access.h"
-#include "lockstep/fsdp/module_tree.h"
-#include "lockstep/fsdp/raw_access.h"
-#include "lockstep/fsdp/recorder.h"
-#include "lockstep/fsdp/summary.h"
 
 namespace lockstep {
 
@@ -28,16 +27,16 @@ void set_prefetch(Engine& engine, internal::Direction direction, const std::stri
   std::vector<int> units;
   for (const std::string& follower : next) units.push_back(engine.layout().unit_at(follower));
   const Runtime::Lock lock(engine.runtime());
-  engine.pager().set_prefetch({direction, engine.layout().unit_at(path)}, std::move(units));
+  engine.paged().pager->set_prefetch({direction, engine.layout().unit_at(path)}, std::move(units));
 }
 
 // Keeps a model's units from being evicted.
-class Hold {
+class Keeper {
  public:
-  explicit Hold(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) { add(1); }
-  Hold(const Hold&) = delete;
-  Hold& operator=(const Hold&) = delete;
-  ~Hold() {
+  explicit Keeper(std::shared_ptr<Engine> engine) : engine_(std::move(engine)) { add(1); }
+  Keeper(const Keeper&) = delete;
+  Keeper& operator=(const Keeper&) = delete;
+  ~Keeper() {
     try {
       add(-1);
     } catch (const WorldError&) {  // NOLINT(bugprone-empty-catch)
@@ -46,9 +45,9 @@ class Hold {
   }
 
  private:
-  void add(int holds) {
+  void add(int keepers) {
     const Runtime::Lock lock(engine_->runtime());
-    engine_->pager().add_holds(holds);
+    engine_->paged().pager->add_keepers(keepers);
   }
 
   std::shared_ptr<Engine> engine_;
@@ -57,15 +56,18 @@ class Hold {
 // Each of `sources` with its namesake among `targets`. Throws unless all have one of their shape.
 std::vector<std::pair<at::Tensor, at::Tensor>> pair_up(
     const std::vector<internal::NamedTensor>& sources,
-    const std::vector<internal::NamedTensor>& targets) {
+    const std::vector<internal::NamedTensor>& targets, const internal::Layout& layout) {
   std::map<std::string, at::Tensor> by_name;
   for (const auto& target : targets) by_name.emplace(target.name, target.tensor);
   std::vector<std::pair<at::Tensor, at::Tensor>> pairs;
   for (const auto& [name, source, look_up] : sources) {
     const at::Tensor& target = by_name[name];
-    if (!target.defined() || target.sizes() != source.sizes() || internal::is_paged(target)) {
-      throw Error(c10::str("snapshot_into needs an unsharded module with '", name, "' of shape ",
-                           source.sizes()));
+    const std::optional<int> index = layout.find(source);
+    const at::IntArrayRef shape =
+        index ? at::IntArrayRef(layout.parameters[*index].whole_shape) : source.sizes();
+    if (!target.defined() || target.sizes() != shape || internal::is_paged(target)) {
+      throw Error(
+          c10::str("snapshot_into needs an unsharded module with '", name, "' of shape ", shape));
     }
     pairs.emplace_back(source, target);
   }
@@ -106,32 +108,30 @@ void ShardedModel::backward(const at::Tensor& loss, double weight) const {
   Runtime& runtime = engine_->runtime();
   {
     const Runtime::Lock lock = runtime.enter();
-    runtime.sequencer().catch_up();
-    engine_->ledger().note_weighted_backward(weight);
-    runtime.weighted_caller() = engine_->context().id;
+    engine_->begin_weighted_backward(weight);
   }
   // Autograd's threads take the lock, so it is not held meanwhile.
   const absl::Cleanup reset = [&] {
     const Runtime::Lock lock(runtime);
-    runtime.weighted_caller().reset();
+    engine_->end_weighted_backward();
   };
   if (loss.requires_grad()) loss.backward();
 }
 
 void ShardedModel::set_requires_gradient_sync(bool sync) const {
   const Runtime::Lock lock(engine_->runtime());
-  engine_->tracker().set_requires_sync(sync);
+  engine_->paged().tracker->set_requires_sync(sync);
 }
 
 void ShardedModel::set_requires_all_reduce(bool all_reduce) const {
   using Reach = internal::Reducer::Reach;
   const Runtime::Lock lock(engine_->runtime());
-  engine_->tracker().set_reach(all_reduce ? Reach::kEveryRank : Reach::kThisReplica);
+  engine_->paged().tracker->set_reach(all_reduce ? Reach::kEveryRank : Reach::kThisReplica);
 }
 
 void ShardedModel::set_reshard_after_backward(bool reshard) const {
   const Runtime::Lock lock(engine_->runtime());
-  engine_->pager().set_reshard_after_backward(reshard);
+  engine_->paged().pager->set_reshard_after_backward(reshard);
 }
 
 void ShardedModel::set_forward_prefetch(const std::string& path,
@@ -194,20 +194,19 @@ UnshardScope ShardedModel::unshard_async(const std::vector<at::Tensor>& paramete
 }
 
 KeepGatheredScope ShardedModel::keep_gathered() const {
-  return KeepGatheredScope(std::make_shared<Hold>(engine_));
+  return KeepGatheredScope(std::make_shared<Keeper>(engine_));
 }
 
 void ShardedModel::reshard() const {
   const Runtime::Lock lock(engine_->runtime());
-  engine_->pager().evict_all();
-  engine_->context().pool.trim();
+  engine_->paged().pager->reshard();
 }
 
 at::Tensor ShardedModel::full_parameter(const at::Tensor& parameter) const {
   const int index = engine_->layout().index_of(parameter, "full_parameter");
   internal::check_thread(engine_->runtime());
   const Runtime::Lock lock(engine_->runtime());
-  return engine_->layout().parameters[index].shaped(engine_->fetch(index));
+  return engine_->paged().shards->copy(index);
 }
 
 at::Tensor ShardedModel::full_gradient(const at::Tensor& parameter, CallSite site) const {
@@ -222,8 +221,8 @@ void ShardedModel::snapshot_into(torch::nn::Module& plain) const {
     own.push_back({parameter.name, parameter.tensor});
   std::vector<internal::NamedTensor> targets = internal::parameters_of(plain);
   std::ranges::move(internal::buffers_of(plain), std::back_inserter(targets));
-  const auto sharded = pair_up(own, targets);
-  const auto local = pair_up(engine_->local_tensors().list(), targets);
+  const auto sharded = pair_up(own, targets, engine_->layout());
+  const auto local = pair_up(engine_->state().local_tensors.list(), targets, engine_->layout());
   const c10::AutoGradMode no_grad(false);
   for (const auto& [source, target] : sharded) target.copy_(full_parameter(source));
   for (const auto& [source, target] : local) target.copy_(source);
@@ -240,7 +239,7 @@ ShardStats ShardedModel::stats() const {
   return engine_->stats();
 }
 
-std::string ShardedModel::summary() const { return internal::summarize(engine_->context()); }
+std::string ShardedModel::summary() const { return engine_->summary(); }
 
 ShardedModel fully_shard(torch::nn::Module& module, const World& world, const ShardOptions& options,
                          CallSite site) {

@@ -59,9 +59,9 @@ class [[nodiscard]] KeepGatheredScope {
 
  private:
   friend class ShardedModel;
-  explicit KeepGatheredScope(std::shared_ptr<void> hold) : hold_(std::move(hold)) {}
+  explicit KeepGatheredScope(std::shared_ptr<void> keeper) : keeper_(std::move(keeper)) {}
 
-  std::shared_ptr<void> hold_;
+  std::shared_ptr<void> keeper_;
 };
 
 /// The sharded state of a module. A cheap handle: keep it, a copy or its optimizer for as long as

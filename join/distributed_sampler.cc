@@ -8,13 +8,30 @@
 #include <span>
 #include <string>
 
+#include "lockstep/collectives/axis.h"
 #include "lockstep/collectives/world_access.h"
 #include "lockstep/join/sampler_state.h"
 
 namespace lockstep {
 
 DistributedSampler::DistributedSampler(std::size_t dataset_size, const World& world,
-                                       const SamplerOptions& options, CallSite site) {
+                                       const SamplerOptions& options, CallSite site)
+    : DistributedSampler(dataset_size, world, Mesh(world, {{"shard"}}), options, site) {}
+
+DistributedSampler::DistributedSampler(std::size_t dataset_size, const World& world,
+                                       const Mesh& mesh, const SamplerOptions& options,
+                                       CallSite site) {
+  std::size_t team = 0;
+  std::size_t teams = 1;
+  bool leads_team = true;
+  for (const auto& [name, size] : mesh.dimensions()) {
+    if (std::ranges::count(internal::kTeamDimensions, name) > 0) {
+      leads_team &= mesh.coordinate(name) == 0;
+    } else {
+      team = (team * size) + mesh.coordinate(name);
+      teams *= size;
+    }
+  }
   internal::Runtime& runtime = internal::WorldAccess::runtime(world);
   const internal::Runtime::Lock lock(runtime);
   // This tells a program's samplers apart, even if ranks make them in different orders.
@@ -22,12 +39,14 @@ DistributedSampler::DistributedSampler(std::size_t dataset_size, const World& wo
   internal::Comparisons& comparisons = runtime.sequencer().comparisons();
   state_ = std::make_shared<internal::SamplerState>(
       internal::SamplerState{.size = dataset_size,
-                             .rank = static_cast<std::size_t>(world.rank()),
-                             .ranks = static_cast<std::size_t>(world.size()),
+                             .team = team,
+                             .teams = teams,
+                             .leads_team = leads_team,
                              .options = options,
                              .order = comparisons.add(topic),
                              .first_batch_size = comparisons.add(topic)});
-  state_->order->value = c10::get_hash(dataset_size, options.shuffle() ? options.seed() + 1 : 0);
+  state_->order->value =
+      c10::get_hash(dataset_size, teams, options.shuffle() ? options.seed() + 1 : 0);
 }
 
 std::size_t DistributedSampler::dataset_size() const { return state_->size; }
@@ -50,7 +69,8 @@ std::optional<std::vector<std::size_t>> DistributedSampler::next(std::size_t bat
   if (batch_size == 0) throw Error("the batch size must be at least 1");
   if (state.order->differs) {
     throw Error(
-        "ranks gave their DistributedSampler different sizes or SamplerOptions, so they would skip "
+        "ranks gave their DistributedSampler different sizes or SamplerOptions, or meshes, so they "
+        "would skip "
         "some samples and repeat others. Use one dataset and one seed on all ranks");
   }
   if (!state.begun) reset();

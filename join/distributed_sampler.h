@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "lockstep/collectives/call_site.h"
+#include "lockstep/collectives/mesh.h"
 #include "lockstep/collectives/world.h"
 
 namespace lockstep {
@@ -42,6 +43,11 @@ class DistributedSampler : public torch::data::samplers::Sampler<> {
   /// The size and the options must be the same on every rank. If not, next() throws once the ranks
   /// have made a collective call.
   DistributedSampler(std::size_t dataset_size, const World& world,
+                     const SamplerOptions& options = {}, CallSite site = CallSite::current());
+
+  /// The same, but it deals to *teams*: ranks that differ only along the mesh's dimensions
+  /// "pipeline", "context" and "tensor" get the same samples.
+  DistributedSampler(std::size_t dataset_size, const World& world, const Mesh& mesh,
                      const SamplerOptions& options = {}, CallSite site = CallSite::current());
 
   std::size_t dataset_size() const;

@@ -12,13 +12,13 @@
 namespace lockstep {
 namespace {
 
+using internal::Attendance;
 using internal::Meeting;
-using internal::RankSet;
 using internal::Runtime;
 
 // A notification is a meeting whose kind is the Joinable's place in the list.
 struct Hooks final : internal::Participant {
-  void attend(const Meeting& meeting, const RankSet& /*active*/) override {
+  void attend(const Meeting& meeting, const Attendance& /*attendance*/) override {
     const c10::AutoGradMode as_the_user_left_it(grad_enabled);
     // This thread holds the runtime's lock, so a backward on autograd's device threads would wait
     // for ever.
@@ -50,7 +50,7 @@ class Join::Impl {
   // False once finished, and after an EarlyTermination.
   bool is_open() const {
     const auto& rules = runtime().sequencer().join();
-    return rules && rules->host == id;
+    return rules && rules->owner == id;
   }
 
   World world;
@@ -126,10 +126,8 @@ void Join::notify_join_context(Joinable& joinable, CallSite site) {
   const auto place = static_cast<std::uint32_t>(std::ranges::find(join.joinables, &joinable) -
                                                 join.joinables.begin());
   join.runtime().sequencer().meet(
-      {.host = join.id,
-       .kind = place,
-       .description = absl::StrCat("notify_join_context(joinable ", place, ")")},
-      site, [](const RankSet& /*active*/) {});
+      Meeting::of(join.id, place, absl::StrCat("notify_join_context(joinable ", place, ")")), site,
+      [](const Attendance& /*attendance*/) {});
 }
 
 }  // namespace lockstep

@@ -31,9 +31,9 @@ std::size_t SamplerState::samples_in(std::size_t batches) const {
   return (known == 0 ? 0 : batch_ends[known - 1]) + ((batches - known) * batch_size);
 }
 
-UsedSamples SamplerState::after(std::span<const RankProgress> by_rank) const {
+UsedSamples SamplerState::after(std::span<const TeamProgress> by_team) const {
   if (size == 0) return {{epoch, 0}};
-  const auto [earliest, latest] = std::ranges::minmax(by_rank, {}, &RankProgress::epoch);
+  const auto [earliest, latest] = std::ranges::minmax(by_team, {}, &TeamProgress::epoch);
   const std::uint64_t start_reach = start.position.samples + start.later.size();
   const std::uint64_t last_epoch =
       std::max(latest.epoch, start.position.epoch + (start_reach / size));
@@ -43,8 +43,8 @@ UsedSamples SamplerState::after(std::span<const RankProgress> by_rank) const {
     for (std::size_t place = 0, dealt = 0; place < size; ++place) {
       bool is_used = was_used(each, place);
       if (!is_used) {
-        const RankProgress& owner = by_rank[dealt % ranks];
-        is_used = owner.epoch > each || (owner.epoch == each && dealt / ranks < owner.samples);
+        const TeamProgress& owner = by_team[dealt % teams];
+        is_used = owner.epoch > each || (owner.epoch == each && dealt / teams < owner.samples);
         ++dealt;
       }
       if (!is_used && !gap) gap = {each, place};
@@ -65,7 +65,7 @@ SamplerPosition SamplerState::after_equal(std::size_t batches) const {
         "ranks have used different batch sizes in this epoch, so one rank's position would skip or "
         "repeat samples. Add the sampler to a Checkpointer, which asks every rank");
   }
-  const std::uint64_t used = (passed == 0 ? start.position.samples : 0) + (samples * ranks);
+  const std::uint64_t used = (passed == 0 ? start.position.samples : 0) + (samples * teams);
   return !begun || used < size ? SamplerPosition{epoch, used} : SamplerPosition{epoch + 1, 0};
 }
 
@@ -85,7 +85,7 @@ void SamplerState::begin_pass() {
   mine.clear();
   batch_ends.clear();
   for (std::size_t place = 0, dealt = 0; place < size; ++place) {
-    if (!was_used(epoch, place) && dealt++ % ranks == rank) mine.push_back(samples[place]);
+    if (!was_used(epoch, place) && dealt++ % teams == team) mine.push_back(samples[place]);
   }
 }
 

@@ -20,8 +20,8 @@ struct UsedSamples {
   std::vector<bool> later{};   // From there up to the last place that has been used.
 };
 
-// How far one rank has come.
-struct RankProgress {
+// How far one team has come.
+struct TeamProgress {
   std::uint64_t epoch;
   std::size_t samples;  // Of its pass. It may have fewer.
 };
@@ -31,7 +31,7 @@ struct SamplerState {
 
   // How many samples this rank's first `batches` of the pass have, if it does not run out.
   std::size_t samples_in(std::size_t batches) const;
-  UsedSamples after(std::span<const RankProgress> by_rank) const;
+  UsedSamples after(std::span<const TeamProgress> by_team) const;
   // The same, if all have come as far as this rank. Throws if they cannot have.
   SamplerPosition after_equal(std::size_t batches) const;
   // Makes the next pass start there.
@@ -41,8 +41,9 @@ struct SamplerState {
   bool was_used(std::uint64_t in_epoch, std::size_t place) const;
 
   std::size_t size;
-  std::size_t rank;
-  std::size_t ranks;
+  std::size_t team;  // Without a mesh, each rank is a team.
+  std::size_t teams;
+  bool leads_team;
   SamplerOptions options;
   std::shared_ptr<Compared> order;
   std::shared_ptr<Compared> first_batch_size;

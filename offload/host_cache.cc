@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <bit>
 #include <list>
-#include <mutex>
 
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_map.h"
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
@@ -43,14 +43,14 @@ class HostCache final : public c10::Allocator {
   }
 
   void age() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     ++step_;
     while (!idle_.empty() && idle_.front().step + kStepsRemembered < step_) free_oldest();
     peak_ = std::min(peak_, live_bytes_ + idle_bytes_);
   }
 
   std::size_t idle_bytes() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return idle_bytes_;
   }
 
@@ -70,7 +70,7 @@ class HostCache final : public c10::Allocator {
   }
 
   void* take(std::size_t bytes) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     void* data = nullptr;
     // The latest is the likeliest to be in the processor's cache.
     if (auto found = by_size_.find(bytes); found != by_size_.end()) {
@@ -91,7 +91,7 @@ class HostCache final : public c10::Allocator {
   }
 
   bool keep(void* data) {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const auto node = live_.extract(data);
     if (!node) return false;
     const std::size_t bytes = node.mapped();
@@ -101,7 +101,7 @@ class HostCache final : public c10::Allocator {
     return true;
   }
 
-  void free_oldest() {
+  void free_oldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const Block block = idle_.front();
     const auto same_size = by_size_.find(block.bytes);
     same_size->second.pop_front();
@@ -112,15 +112,16 @@ class HostCache final : public c10::Allocator {
   }
 
   c10::Allocator* small_ = c10::GetDefaultCPUAllocator();
-  std::mutex mutex_;
-  absl::flat_hash_map<void*, std::size_t> live_;
+  Mutex mutex_;
+  absl::flat_hash_map<void*, std::size_t> live_ ABSL_GUARDED_BY(mutex_);
   // Both in the order of release.
-  std::list<Block> idle_;
-  absl::flat_hash_map<std::size_t, std::list<std::list<Block>::iterator>> by_size_;
-  std::size_t live_bytes_ = 0;
-  std::size_t idle_bytes_ = 0;
-  std::size_t peak_ = 0;
-  std::int64_t step_ = 0;
+  std::list<Block> idle_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::size_t, std::list<std::list<Block>::iterator>> by_size_
+      ABSL_GUARDED_BY(mutex_);
+  std::size_t live_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::size_t idle_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::size_t peak_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::int64_t step_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace

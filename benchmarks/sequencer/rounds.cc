@@ -6,6 +6,7 @@
 #include <iostream>
 #include <vector>
 
+#include <utility>
 #include "absl/strings/str_format.h"
 #include "lockstep/collectives/world_access.h"
 #include "lockstep/examples/transformer/model/gpt2.h"
@@ -31,23 +32,28 @@ double median_round_microseconds(const lockstep::World& world) {
   return times[kBatches / 2];
 }
 
-// GPT-2's twelve blocks and root. The count depends on the units, not on their size.
-std::int64_t rounds_per_step(const lockstep::World& world) {
-  transformer::Gpt2 model(
-      transformer::Gpt2Config{.vocab_size = 16, .n_positions = 4, .n_embd = 8, .n_head = 1});
+// Of GPT-2's blocks and root, in its first step and once it is steady. The counts depend on the
+// units, not on their size.
+std::pair<std::int64_t, std::int64_t> rounds_per_step(const lockstep::World& world, int blocks,
+                                                      int micro_batches) {
+  transformer::Gpt2 model(transformer::Gpt2Config{
+      .vocab_size = 16, .n_positions = 4, .n_embd = 8, .n_layer = blocks, .n_head = 1});
   const auto sharded = lockstep::fully_shard(
       *model, world, lockstep::ShardOptions().units<transformer::Gpt2BlockImpl>());
   lockstep::AdamW optimizer(sharded);
   Runtime& runtime = WorldAccess::runtime(world);
-  std::int64_t before = 0;
-  for (int step = 0; step < 3; ++step) {
-    before = runtime.channel().folds();
-    sharded.backward(model(at::zeros({1, 4}, at::dtype(at::kLong).device(world.device()))).sum(),
-                     4);
+  std::vector<std::int64_t> rounds;
+  for (int step = 0; step < 5; ++step) {
+    const std::int64_t before = runtime.channel().folds();
+    for (int i = 0; i < micro_batches; ++i) {
+      sharded.backward(model(at::zeros({1, 4}, at::dtype(at::kLong).device(world.device()))).sum(),
+                       4);
+    }
     sharded.clip_grad_norm_(1);
     optimizer.step();
+    rounds.push_back(runtime.channel().folds() - before);
   }
-  return runtime.channel().folds() - before;
+  return {rounds.front(), rounds.back()};
 }
 
 }  // namespace
@@ -55,8 +61,10 @@ std::int64_t rounds_per_step(const lockstep::World& world) {
 int main() {
   const lockstep::World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));
   const double round = median_round_microseconds(world);
-  const std::int64_t rounds = rounds_per_step(world);
+  const auto [first, steady] = rounds_per_step(world, 12, 1);
+  const std::int64_t deep = rounds_per_step(world, 120, 1).second;
+  const std::int64_t accumulating = rounds_per_step(world, 12, 8).second;
   if (world.rank() > 0) return 0;
-  std::cout << absl::StrFormat("| %d | %.0f | %d | %.1f |\n", world.size(), round, rounds,
-                               round * static_cast<double>(rounds) / 1000);
+  std::cout << absl::StrFormat("| %d | %.0f | %d | %d | %d | %d |\n", world.size(), round, first,
+                               steady, deep, accumulating);
 }

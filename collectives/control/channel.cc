@@ -3,9 +3,20 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/control/tally.h"
+#include "lockstep/collectives/network/wire.h"
 
 namespace lockstep::internal {
+namespace {
+
+Tally decode_tally(std::string_view bytes) {
+  WireReader reader(bytes);
+  Tally tally;
+  tally.read_from(reader);
+  return tally;
+}
+
+}  // namespace
 
 Channel::Channel(int size, TreeLinks links, Monitor& monitor, Timeline& timeline)
     : size_(size), links_(std::move(links)), monitor_(monitor), timeline_(timeline) {}
@@ -35,12 +46,17 @@ std::string Channel::fold(std::string value, Merge merge, std::string_view purpo
 
 std::vector<double> Channel::sum(const std::vector<double>& values, std::string_view purpose) {
   const auto add = [](std::string_view a, std::string_view b) {
-    auto total = decode<std::vector<double>>(a);
-    const auto more = decode<std::vector<double>>(b);
-    for (std::size_t i = 0; i < total.size(); ++i) total[i] += more.at(i);
-    return encode(total);
+    Tally total = decode_tally(a);
+    total.add(decode_tally(b));
+    return total.encoded();
   };
-  return decode<std::vector<double>>(fold(encode(values), add, purpose));
+  return decode_tally(fold(Tally(values).encoded(), add, purpose)).values(values.size());
+}
+
+std::string Channel::concatenate(std::string value, std::string_view purpose) {
+  return fold(
+      std::move(value), [](std::string_view a, std::string_view b) { return absl::StrCat(a, b); },
+      purpose);
 }
 
 std::string Channel::any(std::string value, std::string_view purpose) {

@@ -8,7 +8,7 @@
 #include "absl/functional/function_ref.h"
 #include "lockstep/collectives/control/monitor.h"
 #include "lockstep/collectives/control/timeline.h"
-#include "lockstep/collectives/control/tree.h"
+#include "lockstep/collectives/network/tree.h"
 
 namespace lockstep::internal {
 
@@ -28,6 +28,9 @@ class Channel {
   std::string fold(std::string value, Merge merge, std::string_view purpose);
 
   std::vector<double> sum(const std::vector<double>& values, std::string_view purpose);
+  // All ranks' values, one after another, but not by rank.
+  std::string concatenate(std::string value, std::string_view purpose);
+
   // Returns one of the values that are not empty: rank 0's, if that is one.
   std::string any(std::string value, std::string_view purpose);
   void barrier(std::string_view purpose) { any("", purpose); }

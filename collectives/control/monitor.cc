@@ -10,8 +10,8 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "lockstep/collectives/control/progress.h"
-#include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/collectives/network/wire.h"
 
 namespace lockstep::internal {
 namespace {
@@ -56,13 +56,13 @@ Monitor::Monitor(int rank, TreeLinks links, milliseconds timeout)
 Monitor::~Monitor() {
   eventfd_write(stop_fd_.get(), 1);
   if (thread_.joinable()) thread_.join();
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   publish_provisional();
   spread(Signal::kGoodbye, "");
 }
 
 std::optional<std::string> Monitor::unreported_failure() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return failed() && !reported_ ? std::optional(reason_) : std::nullopt;
 }
 
@@ -82,23 +82,27 @@ void Monitor::fail_with_symptom(const std::string& symptom) {
   if (!failed()) fail(symptom);
 }
 
-void Monitor::raise_timeout(const std::string& waiting_for) {
+void Monitor::fail_with_suspects(std::string reason) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     start_probe(nullptr);
   }
   wait_for_failure(kNewsTime);
-  std::string reason =
-      absl::StrCat("timed out after ", describe(timeout_), " waiting for ", waiting_for);
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (!suspects_.empty()) absl::StrAppend(&reason, ": ", absl::StrJoin(suspects_, "; "));
   }
-  raise(reason);
+  fail(reason);
+}
+
+void Monitor::raise_timeout(const std::string& waiting_for) {
+  fail_with_suspects(
+      absl::StrCat("timed out after ", describe(timeout_), " waiting for ", waiting_for));
+  throw_failure();
 }
 
 void Monitor::on_failure(std::function<void()> wake) {
-  const std::scoped_lock lock(wakers_mutex_);
+  const MutexLock lock(wakers_mutex_);
   if (failed()) {
     wake();
   } else {
@@ -107,13 +111,13 @@ void Monitor::on_failure(std::function<void()> wake) {
 }
 
 void Monitor::stop_waking() {
-  const std::scoped_lock lock(wakers_mutex_);
+  const MutexLock lock(wakers_mutex_);
   wakers_.clear();
 }
 
 void Monitor::note(std::string operation) {
   report_progress();
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (history_.size() == kHistoryLength) history_.pop_front();
   history_.push_back(std::move(operation));
 }
@@ -154,7 +158,7 @@ void Monitor::listen_to(Neighbour& neighbour) {
   const std::string text = message.substr(1);
   if (signal == Signal::kGoodbye) neighbour.open = false;
   if (signal == Signal::kFailure) record_failure(text, &neighbour, false);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (signal == Signal::kProbe) start_probe(&neighbour);
   if (signal == Signal::kSuspect) add_suspect(text, &neighbour);
 }
@@ -166,11 +170,11 @@ void Monitor::tick(Clock::duration elapsed) {
     if (neighbour.silence > timeout_ + kSuspiciousSilence) {
       fail(absl::StrCat("timed out after ", describe(timeout_), ": ", frozen(neighbour.link.rank)));
     }
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (probing_ && neighbour.silence > kSuspiciousSilence)
       add_suspect(frozen(neighbour.link.rank));
   }
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (provisional_until_ && Clock::now() > *provisional_until_) publish_provisional();
   if (failed()) return;
   spread(Signal::kHeartbeat, "");
@@ -180,7 +184,7 @@ void Monitor::tick(Clock::duration elapsed) {
 
 void Monitor::record_failure(const std::string& reason, const Neighbour* source, bool provisional) {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const bool improves = provisional_until_ && !provisional;
     if (failed() && !improves) return;
     reason_ = reason.substr(0, kMaxReasonBytes);
@@ -194,19 +198,21 @@ void Monitor::record_failure(const std::string& reason, const Neighbour* source,
   }
   failure_recorded_.notify_all();
   eventfd_write(failure_fd_.get(), 1);
-  const std::scoped_lock lock(wakers_mutex_);
+  const MutexLock lock(wakers_mutex_);
   for (const auto& wake : std::exchange(wakers_, {})) wake();
 }
 
 void Monitor::wait_for_failure(Clock::duration patience) {
   if (neighbours_.empty()) return;
-  std::unique_lock lock(mutex_);
-  failure_recorded_.wait_for(lock, patience, [this] { return failed(); });
+  MutexLock lock(mutex_);
+  const Deadline deadline = Clock::now() + patience;
+  while (!failed() && lock.wait_until(failure_recorded_, deadline)) {
+  }
 }
 
 void Monitor::throw_failure() const {
   mark_reported();
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   std::string message = reason_;
   if (!history_.empty()) {
     absl::StrAppend(&message, "\nThe last operations here, oldest first:\n  ",

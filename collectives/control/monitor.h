@@ -6,14 +6,14 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <thread>
 #include <vector>
 
-#include "lockstep/collectives/control/tree.h"
+#include "lockstep/collectives/control/mutex.h"
+#include "lockstep/collectives/network/tree.h"
 
 namespace lockstep::internal {
 
@@ -52,6 +52,7 @@ class Monitor {
   // For what may be the symptom of another rank's failure: waits briefly to hear of the cause.
   void fail_with_symptom(const std::string& symptom);
   // Asks every rank whether it is the one that the others wait for, and fails with the answers.
+  void fail_with_suspects(std::string reason);
   [[noreturn]] void raise_timeout(const std::string& waiting_for);
 
   // `wake` must end a wait that does not watch failure_fd(). It runs once, on the thread that
@@ -89,11 +90,12 @@ class Monitor {
   void wait_for_failure(Clock::duration patience);
   [[noreturn]] void throw_failure() const;
 
-  // These need `mutex_`.
-  void spread(Signal signal, const std::string& text, const Neighbour* source = nullptr);
-  void start_probe(const Neighbour* source);
-  void add_suspect(const std::string& text, const Neighbour* source = nullptr);
-  void publish_provisional();
+  void spread(Signal signal, const std::string& text, const Neighbour* source = nullptr)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void start_probe(const Neighbour* source) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void add_suspect(const std::string& text, const Neighbour* source = nullptr)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void publish_provisional() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const int rank_;
   const std::chrono::milliseconds timeout_;
@@ -104,16 +106,16 @@ class Monitor {
   mutable std::atomic<bool> reported_ = false;
   std::atomic<int> waiting_ = 0;
 
-  mutable std::mutex mutex_;
+  mutable Mutex mutex_;
   std::condition_variable failure_recorded_;
-  std::string reason_;
-  std::optional<Deadline> provisional_until_;
-  bool probing_ = false;
-  std::set<std::string> suspects_;
-  std::deque<std::string> history_;
+  std::string reason_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Deadline> provisional_until_ ABSL_GUARDED_BY(mutex_);
+  bool probing_ ABSL_GUARDED_BY(mutex_) = false;
+  std::set<std::string> suspects_ ABSL_GUARDED_BY(mutex_);
+  std::deque<std::string> history_ ABSL_GUARDED_BY(mutex_);
 
-  std::mutex wakers_mutex_;
-  std::vector<std::function<void()>> wakers_;
+  Mutex wakers_mutex_;
+  std::vector<std::function<void()>> wakers_ ABSL_GUARDED_BY(wakers_mutex_);
 
   std::thread thread_;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 
+#include <numeric>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 
@@ -58,6 +59,12 @@ std::string RankSet::describe() const {
     if (last > first) absl::StrAppend(&runs.back(), "-", ranks[last]);
   }
   return "ranks " + absl::StrJoin(runs, ", ");
+}
+
+std::vector<int> first_ranks(int count) {
+  std::vector<int> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
 }
 
 }  // namespace lockstep::internal

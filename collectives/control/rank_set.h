@@ -21,4 +21,7 @@ struct RankSet {
   std::string describe() const;
 };
 
+// 0, 1, ..., count - 1.
+std::vector<int> first_ranks(int count);
+
 }  // namespace lockstep::internal

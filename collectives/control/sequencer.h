@@ -3,6 +3,8 @@
 // request runs everywhere. Ranks that wanted something else serve it and post again. When no rank
 // has a request, they are all at a *meeting* or have joined.
 //
+// Ranks that repeat themselves agree on all of it in one round: see agenda.h.
+//
 // There is no serving thread: a rank serves while it waits for its own turn. So nothing depends on
 // timing, and a rerun repeats the same collectives in the same order.
 #pragma once
@@ -14,12 +16,18 @@
 #include <set>
 #include <string>
 
+#include <functional>
+#include <string_view>
+#include <utility>
+#include <vector>
 #include "absl/functional/function_ref.h"
 #include "lockstep/collectives/call_site.h"
+#include "lockstep/collectives/control/agenda.h"
 #include "lockstep/collectives/control/ballot.h"
 #include "lockstep/collectives/control/channel.h"
 #include "lockstep/collectives/control/comparisons.h"
 #include "lockstep/collectives/control/monitor.h"
+#include "lockstep/collectives/control/team_watch.h"
 
 namespace lockstep::internal {
 
@@ -30,8 +38,8 @@ class Participant {
  public:
   virtual ~Participant() = default;
 
-  // Does a joined rank's part in a meeting of the `active` ranks.
-  virtual void attend(const Meeting& meeting, const RankSet& active) = 0;
+  // Does a joined rank's part in a meeting.
+  virtual void attend(const Meeting& meeting, const Attendance& attendance) = 0;
 
   // Launches a collective that only other ranks asked for.
   virtual void serve(const Request& /*request*/) {}
@@ -44,7 +52,7 @@ class Participant {
 };
 
 struct JoinRules {
-  ParticipantId host = 0;
+  ParticipantId owner = 0;
   bool throw_on_early_termination = false;
   bool divide_by_initial_world_size = false;
 };
@@ -58,7 +66,18 @@ struct JoinOutcome {
 // the other ranks are by then committed to the same collective.
 class Sequencer {
  public:
-  Sequencer(Channel& channel, Monitor& monitor) : channel_(channel), monitor_(monitor) {}
+  // `await_data` blocks until all that this rank has launched has ended.
+  Sequencer(Channel& channel, Monitor& monitor, std::function<void()> await_data)
+      : channel_(channel), monitor_(monitor), await_data_(std::move(await_data)) {}
+
+  // From now on, requests are voted on and served within `stage` alone: the ranks that hold the
+  // same parameters. Meetings stay world-wide. Call it inside a meeting that needs everyone.
+  void vote_within(std::unique_ptr<Channel> stage) { stage_ = std::move(stage); }
+
+  // For as long as it lives, `watch` is told of every request and meeting of this rank's own.
+  void add_watch(std::weak_ptr<TeamWatch> watch) { watches_.push_back(std::move(watch)); }
+  // Tells the watches of a step that teammates must take alike.
+  void note_for_team(std::string_view identity, const std::string& description);
 
   // All ranks must add participants in the same order: inside a meeting that needs everyone.
   ParticipantId add(std::shared_ptr<Participant> participant);
@@ -79,15 +98,23 @@ class Sequencer {
 
   // Serves others until the ranks agree on `request`, and then calls `launch`.
   void request(Request request, absl::FunctionRef<void()> launch);
-  // Serves others until all active ranks are at `meeting`, and then calls `body` with their set.
-  void meet(const Meeting& meeting, CallSite site, absl::FunctionRef<void(const RankSet&)> body);
+  // Serves others until all of its members are at `meeting` or have joined, and then calls `body`.
+  // `make_tally` gives what this rank brings, and may be called more than once.
+  using Body = absl::FunctionRef<void(const Attendance&)>;
+  using MakeTally = absl::FunctionRef<Tally()>;
+  void meet(const Meeting& meeting, CallSite site, Body body, MakeTally make_tally);
+  void meet(const Meeting& meeting, CallSite site, Body body) {
+    meet(meeting, site, body, [] { return Tally(); });
+  }
+
   // A meeting for creating something on every rank.
   void meet_to_create(const std::string& description, CallSite site,
                       absl::FunctionRef<void()> body);
   // Lets every participant catch up. Meetings do this by themselves.
   void catch_up();
-  // Notes that an autograd graph task has ended. Several models may report the same one.
-  void count_backward(std::int64_t task);
+  // Ends a pass over the models, such as a micro-batch. Requests of earlier passes come first.
+  // Several participants may report the same one.
+  void end_pass(std::int64_t pass);
 
   Comparisons& comparisons() { return comparisons_; }
 
@@ -99,22 +126,33 @@ class Sequencer {
   void exit();
 
  private:
-  Ballot vote(const Ballot& ballot, std::string_view purpose);
-  // Returns once no rank has a request.
-  Verdict wait_at(Party party, Arrival& arrival);
+  // Serves until it is the turn of `wanted`, or without one, until no rank has a request. Returns
+  // the last round's ballot. `ballot` is this rank's, if it wants nothing.
+  Ballot serve_until_turn(const std::optional<Request>& wanted, Ballot ballot,
+                          std::string_view purpose);
+  // Returns whether the turn of `wanted` has come.
+  bool follow_agenda(const std::optional<Request>& wanted);
+  void arrive(const Party& party);
+  // One world-wide round in which no rank has a request.
+  Verdict wait_at(const Party& party, Arrival& arrival);
   void serve(const Request& request);
-  void hold(const Meeting& meeting, absl::FunctionRef<void()> body);
+  void conduct(const Meeting& meeting, absl::FunctionRef<void()> body);
   void run_agreed(absl::FunctionRef<void()> work);
 
   Channel& channel_;
   Monitor& monitor_;
+  std::function<void()> await_data_;
+  std::unique_ptr<Channel> stage_;  // Null if it is the world.
+  Agenda agenda_;
+  std::vector<std::weak_ptr<TeamWatch>> watches_;
   std::map<ParticipantId, std::shared_ptr<Participant>> participants_;
   std::set<ParticipantId> released_;
   Comparisons comparisons_;
   ParticipantId next_id_ = 1;
   std::optional<JoinRules> join_;
-  std::uint32_t backwards_ = 0;
-  std::int64_t last_backward_task_ = -1;
+  std::uint32_t passes_ = 0;  // In this stretch.
+  std::int64_t last_pass_ = -1;
+  std::uint64_t time_ = 0;  // For an Arrival: stretches in the high half, and requests in the low.
   bool catching_up_ = false;
 };
 

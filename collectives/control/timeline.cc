@@ -14,7 +14,7 @@ constexpr std::size_t kMaxUnread = 4096;
 Timeline::Scope::Scope(Timeline& timeline, int track, std::string_view label)
     : timeline_(timeline), track_(track), label_(label) {
   if (!(track == kWaits ? timeline.is_on() : timeline.traces())) return;
-  const std::scoped_lock lock(timeline.mutex_);
+  const MutexLock lock(timeline.mutex_);
   if (timeline.is_on()) stopwatch_ = timeline.start_stopwatch_();
 }
 
@@ -22,7 +22,7 @@ Timeline::Scope::~Scope() {
   if (!stopwatch_) return;
   try {
     stopwatch_->stop();
-    const std::scoped_lock lock(timeline_.mutex_);
+    const MutexLock lock(timeline_.mutex_);
     if (!timeline_.is_on()) return;
     timeline_.unread_.push_back(
         {track_, std::string(timeline_.traces() ? label_ : ""), std::move(stopwatch_)});
@@ -33,14 +33,14 @@ Timeline::Scope::~Scope() {
 }
 
 void Timeline::start(StartStopwatch start_stopwatch, bool traces) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   start_stopwatch_ = std::move(start_stopwatch);
   on_ = true;
   traces_ = traces;
 }
 
 void Timeline::stop() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   on_ = false;
   traces_ = false;
   start_stopwatch_ = nullptr;
@@ -50,13 +50,13 @@ void Timeline::stop() {
 }
 
 double Timeline::take_waiting_seconds() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   read_all_but(0);
   return std::exchange(waiting_seconds_, 0);
 }
 
 double Timeline::poll_waiting_seconds() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   while (!unread_.empty() && unread_.front().stopwatch->has_ended()) {
     read_all_but(unread_.size() - 1);
   }
@@ -64,7 +64,7 @@ double Timeline::poll_waiting_seconds() {
 }
 
 std::vector<Timeline::Span> Timeline::spans() {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   read_all_but(0);
   return spans_;
 }

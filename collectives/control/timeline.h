@@ -6,10 +6,10 @@
 #include <deque>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <vector>
+#include "lockstep/collectives/control/mutex.h"
 
 namespace lockstep::internal {
 
@@ -78,16 +78,15 @@ class Timeline {
     std::unique_ptr<Stopwatch> stopwatch;
   };
 
-  // Needs `mutex_`.
-  void read_all_but(std::size_t latest);
+  void read_all_but(std::size_t latest) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::atomic<bool> on_ = false;
   std::atomic<bool> traces_ = false;
-  std::mutex mutex_;
-  StartStopwatch start_stopwatch_;
-  std::deque<Unread> unread_;
-  std::vector<Span> spans_;
-  double waiting_seconds_ = 0;
+  Mutex mutex_;
+  StartStopwatch start_stopwatch_ ABSL_GUARDED_BY(mutex_);
+  std::deque<Unread> unread_ ABSL_GUARDED_BY(mutex_);
+  std::vector<Span> spans_ ABSL_GUARDED_BY(mutex_);
+  double waiting_seconds_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace lockstep::internal

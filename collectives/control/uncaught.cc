@@ -4,13 +4,13 @@
 #include <cstdlib>
 #include <exception>
 #include <future>
-#include <mutex>
 #include <thread>
 #include <vector>
 
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/control/message.h"
+#include "lockstep/collectives/control/mutex.h"
 
 namespace lockstep::internal {
 namespace {
@@ -20,8 +20,8 @@ constexpr std::chrono::seconds kRelayPatience{3};
 void relay_and_terminate();
 
 struct Relays {
-  std::mutex mutex;
-  std::vector<Monitor*> monitors;
+  Mutex mutex;
+  std::vector<Monitor*> monitors ABSL_GUARDED_BY(mutex);
   std::terminate_handler previous = std::set_terminate(relay_and_terminate);
 };
 
@@ -34,7 +34,7 @@ void relay(const std::exception_ptr& exception) {
   try {
     std::rethrow_exception(exception);
   } catch (...) {
-    const std::scoped_lock lock(relays().mutex);
+    const MutexLock lock(relays().mutex);
     for (Monitor* monitor : relays().monitors) {
       monitor->fail(describe_current_exception(monitor->rank()));
     }
@@ -71,12 +71,12 @@ std::string current_message() {
 }  // namespace
 
 UncaughtExceptionRelay::UncaughtExceptionRelay(Monitor& monitor) : monitor_(monitor) {
-  const std::scoped_lock lock(relays().mutex);
+  const MutexLock lock(relays().mutex);
   relays().monitors.push_back(&monitor_);
 }
 
 UncaughtExceptionRelay::~UncaughtExceptionRelay() {
-  const std::scoped_lock lock(relays().mutex);
+  const MutexLock lock(relays().mutex);
   std::erase(relays().monitors, &monitor_);
 }
 

@@ -1,4 +1,4 @@
-// Communicator on c10d::ProcessGroupNCCL. The design page lists what this relies on.
+// Communicator on c10d::ProcessGroupNCCL. docs/nccl.md lists what this relies on.
 #include <ATen/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>

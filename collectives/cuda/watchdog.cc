@@ -64,14 +64,14 @@ void Watchdog::run(const char* name, const at::Tensor& tensor,
   if (state_ != State::kWatching) throw Error("NCCL has been aborted");
   std::vector<Communicator::Marker> retired;
   {
-    const std::scoped_lock lock(pending_mutex_);
+    const MutexLock lock(pending_mutex_);
     retired.swap(retired_);
     pending_.push_back({name, tensor.nbytes(), Clock::now() + timeout_});
   }
   try {
     call(*communicator_);
     Communicator::Marker marker = communicator_->mark();
-    const std::scoped_lock lock(pending_mutex_);
+    const MutexLock lock(pending_mutex_);
     pending_.back().has_ended = std::move(marker);
   } catch (const std::exception& error) {
     calling.unlock();
@@ -82,7 +82,7 @@ void Watchdog::run(const char* name, const at::Tensor& tensor,
 
 void Watchdog::stop(State state) {
   {
-    const std::scoped_lock lock(state_mutex_);
+    const MutexLock lock(state_mutex_);
     if (state_ == State::kWatching) state_ = state;
   }
   state_changed_.notify_all();
@@ -91,8 +91,8 @@ void Watchdog::stop(State state) {
 void Watchdog::watch() {
   while (state_ == State::kWatching && !monitor_.failed()) {
     inspect();
-    std::unique_lock lock(state_mutex_);
-    state_changed_.wait_for(lock, kPollInterval, [this] { return state_ != State::kWatching; });
+    MutexLock lock(state_mutex_);
+    if (state_ == State::kWatching) lock.wait_until(state_changed_, Clock::now() + kPollInterval);
   }
   if (state_ == State::kShuttingDown && !monitor_.failed()) {
     complete("shutdown", &Communicator::shut_down);
@@ -104,19 +104,24 @@ void Watchdog::watch() {
 void Watchdog::inspect() {
   std::string place = "communicator";
   bool late = false;
+  bool is_slow = false;
   try {
     {
-      const std::scoped_lock lock(pending_mutex_);
+      const MutexLock lock(pending_mutex_);
       for (; !pending_.empty(); pending_.pop_front()) {
         Pending& oldest = pending_.front();
         if (!oldest.has_ended || !oldest.has_ended()) {
           place = describe_collective(oldest.name, oldest.bytes);
           late = Clock::now() > oldest.deadline;
+          is_slow = Clock::now() > oldest.deadline - (timeout_ / 2);
           break;
         }
         retired_.push_back(std::move(oldest.has_ended));
       }
     }
+    // This rank's host may be blocked in CUDA, and is then no suspect.
+    if (!is_slow) waiting_.reset();
+    if (is_slow && !waiting_) waiting_.emplace(monitor_);
     communicator_->check();
     if (late) report_timeout(place);
   } catch (const std::exception& error) {
@@ -163,8 +168,9 @@ void Watchdog::report_error(const std::string& place, const std::exception& erro
 }
 
 void Watchdog::report_timeout(const std::string& place) {
-  monitor_.fail(absl::StrCat("NCCL's ", place, " timed out on rank ", monitor_.rank(), " after ",
-                             describe(timeout_), ". NCCL_DEBUG=INFO may show why"));
+  monitor_.fail_with_suspects(absl::StrCat("NCCL's ", place, " timed out on rank ", monitor_.rank(),
+                                           " after ", describe(timeout_),
+                                           " (NCCL_DEBUG=INFO may show why)"));
 }
 
 }  // namespace lockstep::internal

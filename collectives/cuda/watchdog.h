@@ -12,8 +12,10 @@
 #include <thread>
 #include <vector>
 
+#include <optional>
 #include "absl/functional/function_ref.h"
 #include "lockstep/collectives/control/monitor.h"
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/collectives/cuda/communicator.h"
 
 namespace lockstep::internal {
@@ -59,16 +61,17 @@ class Watchdog {
   Monitor& monitor_;
   const int exceptions_at_start_ = std::uncaught_exceptions();
 
-  std::mutex state_mutex_;
+  Mutex state_mutex_;
   std::condition_variable state_changed_;
   std::atomic<State> state_ = State::kWatching;
 
   std::timed_mutex call_mutex_;
-  std::mutex pending_mutex_;
-  std::deque<Pending> pending_;
+  Mutex pending_mutex_;
+  std::deque<Pending> pending_ ABSL_GUARDED_BY(pending_mutex_);
   // run() destroys these. Destroying a CUDA event can block, and the thread must stay free.
-  std::vector<Communicator::Marker> retired_;
+  std::vector<Communicator::Marker> retired_ ABSL_GUARDED_BY(pending_mutex_);
 
+  std::optional<Monitor::Waiting> waiting_;  // The thread's.
   std::thread thread_;
 };
 

@@ -9,9 +9,9 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/secret.h"
+#include "lockstep/collectives/network/wire.h"
 
 namespace lockstep::internal {
 namespace {
@@ -87,7 +87,7 @@ void Door::close() {
 }
 
 std::string Door::refusals() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return refusals_.empty() ? "" : ". Turned away: " + absl::StrJoin(refusals_, "; ");
 }
 
@@ -117,7 +117,7 @@ void Door::examine(Lobby::Visitor visitor) {
     }
     return;
   }
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   if (refusals_.size() < kMostRefusalsKept && refusals_.insert(refusal).second) {
     std::fprintf(stderr, "lockstep: turned a process away: %s\n", refusal.c_str());
   }

@@ -3,14 +3,14 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 #include <optional>
 #include <set>
 #include <string>
 #include <thread>
 
-#include "lockstep/collectives/control/lobby.h"
-#include "lockstep/collectives/control/socket.h"
+#include "lockstep/collectives/control/mutex.h"
+#include "lockstep/collectives/network/lobby.h"
+#include "lockstep/collectives/network/socket.h"
 
 namespace lockstep::internal {
 
@@ -42,8 +42,8 @@ class Door {
   Membership membership_;
   std::function<void(Socket)> admit_;
   FileDescriptor closing_;
-  mutable std::mutex mutex_;
-  std::set<std::string> refusals_;
+  mutable Mutex mutex_;
+  std::set<std::string> refusals_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };
 

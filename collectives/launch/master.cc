@@ -7,9 +7,9 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/secret.h"
+#include "lockstep/collectives/network/addresses.h"
 
 namespace lockstep::internal {
 namespace {

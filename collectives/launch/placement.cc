@@ -11,9 +11,9 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/slurm.h"
+#include "lockstep/collectives/network/addresses.h"
 
 namespace lockstep::internal {
 namespace {

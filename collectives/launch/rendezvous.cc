@@ -9,12 +9,12 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/control/monitor.h"
 #include "lockstep/collectives/control/rank_set.h"
-#include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/master.h"
+#include "lockstep/collectives/network/addresses.h"
+#include "lockstep/collectives/network/wire.h"
 
 namespace lockstep::internal {
 namespace {
@@ -174,11 +174,14 @@ Rendezvous meet_at(const Master& master, const Placement& placement, Patience pa
       const bool one_host = placement.master_address.empty() &&
                             std::ranges::count(hosts, hosts.front()) == placement.size;
       result.address = own_address(master, placement, one_host);
-      const Directory directory{
-          [&](const std::string& entry) { store->set(key("tree", placement.rank), entry); },
-          [&](int rank) { return store->get_to_str(key("tree", rank)); }};
-      result.trees = connect_trees(placement.rank, placement.size, result.address, directory,
-                                   Clock::now() + patience.timeout);
+      const auto directory = [&](const std::string& entry, std::optional<int> parent) {
+        if (!entry.empty()) store->set(key("tree", placement.rank), entry);
+        return parent ? store->get_to_str(key("tree", *parent)) : "";
+      };
+      std::vector<TreeLinks> trees =
+          connect_trees(2, first_ranks(placement.size), placement.rank, result.address, directory,
+                        Clock::now() + patience.timeout);
+      result.trees = {std::move(trees[0]), std::move(trees[1])};
     }
   } catch (const c10::DistError& error) {
     throw Error(absl::StrCat("lost touch with the store during start-up: ",

@@ -6,8 +6,8 @@
 #include <string>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "lockstep/collectives/control/tree.h"
 #include "lockstep/collectives/launch/placement.h"
+#include "lockstep/collectives/network/tree.h"
 
 namespace lockstep::internal {
 

@@ -14,8 +14,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/file_descriptor.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/collectives/network/file_descriptor.h"
 
 namespace lockstep::internal {
 namespace {

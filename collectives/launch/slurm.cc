@@ -9,8 +9,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/collectives/network/addresses.h"
 
 namespace lockstep::internal {
 namespace {

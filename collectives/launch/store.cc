@@ -13,8 +13,9 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/collectives/network/wire.h"
 
 namespace lockstep::internal {
 namespace {
@@ -73,7 +74,7 @@ class StoreClient final : public c10d::Store {
  private:
   std::string ask(Request request, const std::string& key, milliseconds timeout,
                   const std::string& value = "") {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     const Deadline deadline = Clock::now() + (timeout == kNoTimeout ? timeout_ : timeout);
     std::string reply;
     IoStatus status = IoStatus::kClosed;
@@ -87,8 +88,8 @@ class StoreClient final : public c10d::Store {
   }
 
   std::shared_ptr<StoreServer> server_;
-  std::mutex mutex_;
-  std::optional<Socket> socket_;
+  Mutex mutex_;
+  std::optional<Socket> socket_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace
@@ -105,7 +106,7 @@ StoreServer::~StoreServer() {
 }
 
 void StoreServer::serve(Socket client) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const int fd = client.fd();
   watch(events_, fd);
   clients_.emplace(fd, std::move(client));
@@ -117,7 +118,7 @@ void StoreServer::run() {
     if (epoll_wait(events_.get(), &event, 1, -1) != 1) continue;
     const int fd = event.data.fd;
     if (fd == stopping_.get()) return;
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     try {
       answer(fd);
     } catch (const Error&) {

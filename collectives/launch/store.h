@@ -6,12 +6,12 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
-#include "lockstep/collectives/control/socket.h"
+#include "lockstep/collectives/control/mutex.h"
+#include "lockstep/collectives/network/socket.h"
 
 namespace lockstep::internal {
 
@@ -29,17 +29,18 @@ class StoreServer {
 
  private:
   void run();
-  void answer(int fd);
-  void reply(int fd, const std::string& value);
-  void store(const std::string& key, const std::string& value);
-  void drop(int fd);
+  void answer(int fd) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void reply(int fd, const std::string& value) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void store(const std::string& key, const std::string& value)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void drop(int fd) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   FileDescriptor events_;
   FileDescriptor stopping_;
-  std::mutex mutex_;
-  std::map<int, Socket> clients_;  // By descriptor.
-  std::map<std::string, std::string> values_;
-  std::multimap<std::string, int> awaiting_;
+  Mutex mutex_;
+  std::map<int, Socket> clients_ ABSL_GUARDED_BY(mutex_);  // By descriptor.
+  std::map<std::string, std::string> values_ ABSL_GUARDED_BY(mutex_);
+  std::multimap<std::string, int> awaiting_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };
 

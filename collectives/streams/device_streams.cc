@@ -8,11 +8,11 @@
 #include <atomic>
 #include <deque>
 #include <memory>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/collectives/control/uncaught.h"
 #include "lockstep/collectives/cuda/cuda.h"
 
@@ -37,7 +37,7 @@ class HostCall {
     const std::unique_ptr<std::shared_ptr<HostCall>> owned(
         static_cast<std::shared_ptr<HostCall>*>(share));
     HostCall& call = **owned;
-    const std::scoped_lock lock(call.mutex_);
+    const MutexLock lock(call.mutex_);
     if (call.work_) call.work_();
     call.has_run_ = true;
   }
@@ -46,13 +46,13 @@ class HostCall {
 
   // If the work has not begun, it never will.
   Streams::Task take_work() {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return std::exchange(work_, nullptr);
   }
 
  private:
-  std::mutex mutex_;
-  Streams::Task work_;
+  Mutex mutex_;
+  Streams::Task work_ ABSL_GUARDED_BY(mutex_);
   std::atomic<bool> has_run_ = false;
 };
 

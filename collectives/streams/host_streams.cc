@@ -6,10 +6,10 @@
 #include <array>
 #include <condition_variable>
 #include <deque>
-#include <mutex>
 #include <thread>
 #include <utility>
 
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/collectives/control/uncaught.h"
 
 // Resolves to whichever OpenMP runtime libtorch has loaded, if any.
@@ -34,7 +34,7 @@ class HostStreams final : public Streams {
  public:
   explicit HostStreams(Monitor& monitor) : monitor_(monitor) {
     monitor_.on_failure([this] {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       progress_.notify_all();
     });
   }
@@ -43,7 +43,7 @@ class HostStreams final : public Streams {
 
   ~HostStreams() override {
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       stopping_ = true;
       progress_.notify_all();
       for (Worker& worker : workers_) worker.has_work.notify_one();
@@ -62,7 +62,7 @@ class HostStreams final : public Streams {
     Worker& worker = worker_of(stream);
     if (!worker.thread.joinable()) worker.thread = std::thread([this, &worker] { work(worker); });
     {
-      const std::scoped_lock lock(mutex_);
+      const MutexLock lock(mutex_);
       worker.queue.push_back(std::move(task));
       ++worker.submitted;
     }
@@ -86,13 +86,13 @@ class HostStreams final : public Streams {
       return;
     }
     run(stream, "wait", {}, [this, point] {
-      std::unique_lock lock(mutex_);
-      progress_.wait(lock, [&] { return has_passed(point) || monitor_.failed() || stopping_; });
+      MutexLock lock(mutex_);
+      while (!has_passed(point) && !monitor_.failed() && !stopping_) lock.wait(progress_);
     });
   }
 
   void drain() override {
-    for (const Stream stream : {Stream::kGather, Stream::kReduce, Stream::kFetch, Stream::kStore}) {
+    for (const Stream stream : kSideStreams) {
       block_until({stream, worker_of(stream).submitted});
     }
   }
@@ -107,15 +107,17 @@ class HostStreams final : public Streams {
   };
 
   Worker& worker_of(Stream stream) { return workers_[static_cast<std::size_t>(stream)]; }
-  bool has_passed(const HostEvent& point) {
+  bool has_passed(const HostEvent& point) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     return worker_of(point.stream).finished >= point.tasks;
   }
 
   void block_until(const HostEvent& point) {
     const Monitor::Waiting waiting(monitor_);
-    std::unique_lock lock(mutex_);
-    const bool in_time = progress_.wait_for(lock, monitor_.timeout(),
-                                            [&] { return has_passed(point) || monitor_.failed(); });
+    MutexLock lock(mutex_);
+    const Deadline deadline = Clock::now() + monitor_.timeout();
+    while (!has_passed(point) && !monitor_.failed() && lock.wait_until(progress_, deadline)) {
+    }
+    const bool in_time = has_passed(point) || monitor_.failed();
     lock.unlock();
     if (!in_time) monitor_.raise_timeout("a collective's data");
     monitor_.check();
@@ -124,9 +126,9 @@ class HostStreams final : public Streams {
   void work(Worker& worker) {
     stay_single_threaded();
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     while (true) {
-      worker.has_work.wait(lock, [&] { return stopping_ || !worker.queue.empty(); });
+      while (!stopping_ && worker.queue.empty()) lock.wait(worker.has_work);
       if (stopping_) return;
       Task task = std::move(worker.queue.front());
       worker.queue.pop_front();
@@ -144,10 +146,10 @@ class HostStreams final : public Streams {
   }
 
   Monitor& monitor_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable progress_;
   std::array<Worker, kStreamCount> workers_;
-  bool stopping_ = false;
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -19,8 +20,12 @@ enum class Stream : std::uint8_t {
   kReduce,   // Gradients go out without holding up the next gather. Meetings' data goes here too.
   kFetch,    // Offloaded values come to the device while earlier ones are gathered.
   kStore,    // They go back, after a reduce or a step, without holding up the next fetch.
+  kTeam,     // Teammates exchange activations, which compute is waiting for.
 };
-inline constexpr std::size_t kStreamCount = 5;
+
+inline constexpr std::array kSideStreams{Stream::kGather, Stream::kReduce, Stream::kFetch,
+                                         Stream::kStore, Stream::kTeam};
+inline constexpr std::size_t kStreamCount = kSideStreams.size() + 1;
 
 // Why one stream waits for another. Tests remove each kind, to show that the checker notices.
 enum class Edge : std::uint8_t {

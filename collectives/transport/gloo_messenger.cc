@@ -1,15 +1,23 @@
 #include "lockstep/collectives/transport/gloo_messenger.h"
 
-#include <mutex>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
 namespace {
+
+// Gloo ends the process if a message is longer than its receiver expects. Under different tags the
+// two merely wait, until the ranks are found to have diverged.
+int tag_for(Stream stream, const at::Tensor& tensor) {
+  constexpr std::size_t kPrime = 100'000'007;
+  return static_cast<int>((tensor.nbytes() % kPrime * kStreamCount) +
+                          static_cast<std::size_t>(stream));
+}
 
 class GlooMessenger final : public Messenger {
  public:
@@ -25,7 +33,7 @@ class GlooMessenger final : public Messenger {
   }
 
   void abort() override {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     aborted_ = true;
     for (c10d::Work* work : in_flight_) work->abort();
   }
@@ -38,7 +46,7 @@ class GlooMessenger final : public Messenger {
     GlooTransfer(const GlooTransfer&) = delete;
     GlooTransfer& operator=(const GlooTransfer&) = delete;
     ~GlooTransfer() override {
-      const std::scoped_lock lock(owner_.mutex_);
+      const MutexLock lock(owner_.mutex_);
       owner_.in_flight_.erase(work_.get());
     }
 
@@ -58,17 +66,17 @@ class GlooMessenger final : public Messenger {
                                   int peer) {
     std::vector<at::Tensor> tensors{tensor};
     // The backend counts its operations without a lock of its own.
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     if (aborted_) throw_aborted();
-    auto work = (backend_.get()->*method)(tensors, peer, /*tag=*/static_cast<int>(stream));
+    auto work = (backend_.get()->*method)(tensors, peer, tag_for(stream, tensor));
     in_flight_.insert(work.get());
     return std::make_unique<GlooTransfer>(*this, std::move(work));
   }
 
   c10::intrusive_ptr<c10d::Backend> backend_;
-  std::mutex mutex_;
-  absl::flat_hash_set<c10d::Work*> in_flight_;
-  bool aborted_ = false;
+  Mutex mutex_;
+  absl::flat_hash_set<c10d::Work*> in_flight_ ABSL_GUARDED_BY(mutex_);
+  bool aborted_ ABSL_GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace

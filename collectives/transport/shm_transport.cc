@@ -260,9 +260,11 @@ Mailboxes::Mailboxes(std::shared_ptr<std::byte> memory, int rank, int ranks,
                      std::chrono::milliseconds timeout)
     : memory_(std::move(memory)),
       gather_(memory_.get(), rank, ranks, timeout),
-      reduce_(memory_.get() + Mailbox::bytes_for(ranks), rank, ranks, timeout) {}
+      reduce_(memory_.get() + Mailbox::bytes_for(ranks), rank, ranks, timeout),
+      team_(memory_.get() + (2 * Mailbox::bytes_for(ranks)), rank, ranks, timeout) {}
 
 Mailbox& Mailboxes::of(Stream stream) {
+  if (stream == Stream::kTeam) return team_;
   TORCH_INTERNAL_ASSERT(stream == Stream::kGather || stream == Stream::kReduce);
   return stream == Stream::kGather ? gather_ : reduce_;
 }
@@ -270,6 +272,7 @@ Mailbox& Mailboxes::of(Stream stream) {
 void Mailboxes::abort() {
   gather_.abort();
   reduce_.abort();
+  team_.abort();
 }
 
 std::unique_ptr<Transport> make_shm_transport(std::shared_ptr<Mailboxes> mailboxes,

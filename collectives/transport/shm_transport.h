@@ -13,7 +13,7 @@ namespace lockstep::internal {
 // One rank's mailboxes, which all of its groups share. Each stream that communicates has its own.
 class Mailboxes {
  public:
-  static std::size_t bytes_for(int ranks) { return 2 * Mailbox::bytes_for(ranks); }
+  static std::size_t bytes_for(int ranks) { return 3 * Mailbox::bytes_for(ranks); }
 
   Mailboxes(std::shared_ptr<std::byte> memory, int rank, int ranks,
             std::chrono::milliseconds timeout);
@@ -25,6 +25,7 @@ class Mailboxes {
   std::shared_ptr<std::byte> memory_;
   Mailbox gather_;
   Mailbox reduce_;
+  Mailbox team_;
 };
 
 // For host tensors. `members` are ranks of the world, and `rank` is an index into them. Sums are

@@ -74,9 +74,12 @@ std::string first_few(const std::vector<std::string>& names) {
 }  // namespace
 
 LanguageModel LanguageModel::build(const ModelConfig& config, const ModelOptions& options,
-                                   c10::ScalarType dtype, const lockstep::World& world) {
+                                   c10::ScalarType dtype, const lockstep::World& world,
+                                   bool will_be_loaded) {
   const auto build_one = [&](const auto& architecture) -> LanguageModel {
-    const auto model = lockstep::deferred_init([&] { return build_module(architecture, options); });
+    const auto factory = [&] { return build_module(architecture, options); };
+    const auto model =
+        will_be_loaded ? lockstep::deferred_load(factory) : lockstep::deferred_init(factory);
     const auto backbone = [model](const at::Tensor& tokens) { return model->backbone(tokens); };
     return {{model, backbone, model->head()},
             options.fused,

@@ -20,9 +20,10 @@ namespace transformer {
 class LanguageModel {
  public:
   /// Collective. Builds fresh weights from libtorch's generator, and makes each block a unit that
-  /// computes in `dtype`.
+  /// computes in `dtype`. With `will_be_loaded`, only those weights are built that the load lacks.
   static LanguageModel build(const ModelConfig& config, const ModelOptions& options,
-                             c10::ScalarType dtype, const lockstep::World& world);
+                             c10::ScalarType dtype, const lockstep::World& world,
+                             bool will_be_loaded);
 
   const lockstep::ShardedModel& sharded() const { return sharded_; }
   std::int64_t parameter_count() const;

@@ -93,7 +93,7 @@ void check_trace_is_writable(const std::string& path) {
 class Trainer : public lockstep::Joinable {
  public:
   Trainer(const TrainOptions& options, const lockstep::World& world, Inputs inputs,
-          std::optional<OutputFolder> output)
+          std::optional<OutputFolder> output, bool resumes)
       : options_(options),
         world_(world),
         inputs_(std::move(inputs)),
@@ -105,7 +105,9 @@ class Trainer : public lockstep::Joinable {
                     ? std::make_optional<EventFile>(options.tensorboard)
                     : std::nullopt),
         dtype_(choose_dtype(options.model_options.precision, world)),
-        model_(LanguageModel::build(inputs_.config, options.model_options, dtype_, world)),
+        model_(
+            LanguageModel::build(inputs_.config, options.model_options, dtype_, world,
+                                 /*will_be_loaded=*/resumes || inputs_.config.folder.has_value())),
         optimizer_(make_optimizer(model_.sharded(), options.optimizer)),
         scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)),
         checkpoints_(options_, inputs_, output_, model_, *optimizer_, scaler_,
@@ -413,7 +415,8 @@ void train(const StartOptions& start, const lockstep::World& world) {
     std::optional<OutputFolder> output;
     if (options.checkpoints.save) output.emplace(world, options.checkpoints.output, resume_point);
     torch::manual_seed(options.dealing.seed);
-    Trainer(options, world, std::move(inputs), std::move(output)).run(resume_point);
+    Trainer(options, world, std::move(inputs), std::move(output), resume_point.has_value())
+        .run(resume_point);
   } catch (const std::exception& error) {
     world.abort(message_of(error));
     throw;

@@ -16,11 +16,11 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/control/progress.h"
-#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/network/wire.h"
 #include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
-#include "lockstep/fsdp/checkpoint/paced_write.h"
-#include "lockstep/fsdp/shard_io.h"
+#include "lockstep/fsdp/checkpoint/saving/paced_write.h"
+#include "lockstep/fsdp/transfer/assemble.h"
 #include "lockstep/offload/io/file.h"
 
 namespace lockstep::internal {
@@ -62,26 +62,6 @@ Tensors read_archive(const fs::path& path) {
   std::erase_if(tensors, [](const auto& item) { return !item.second.has_storage(); });
   return tensors;
 }
-
-class ArchiveStore final : public TensorStore {
- public:
-  ArchiveStore(Runtime& runtime, const fs::path& path, std::vector<StoredTensor> listed,
-               Tensors values)
-      : TensorStore(path, std::move(listed)), runtime_(runtime), values_(std::move(values)) {}
-
- private:
-  at::Tensor read(const StoredTensor& tensor, const Range& /*all*/) const override {
-    const at::Tensor values =
-        at::empty(tensor.shape, at::dtype(tensor.dtype).device(runtime_.device()));
-    if (runtime_.rank() == 0) values.copy_(values_.at(tensor.name));
-    broadcast(runtime_, values, 0);
-    return values.cpu().view(-1);
-  }
-  bool reads_alone() const override { return false; }
-
-  Runtime& runtime_;
-  Tensors values_;
-};
 
 // What to store in place of a module's own tensors.
 using Masters = std::map<const c10::TensorImpl*, at::Tensor>;
@@ -164,13 +144,14 @@ bool is_archive(const fs::path& path) {
   return file.size() >= std::ssize(kZipMagic) && file.read(0, kZipMagic.size()) == kZipMagic;
 }
 
-std::unique_ptr<TensorStore> open_archive(Runtime& runtime, const fs::path& path) {
+TensorStore open_archive(Runtime& runtime, const fs::path& path) {
   Tensors values;
   all_or_none(runtime, [&] {
     if (runtime.rank() == 0) values = read_archive(path);
   });
   std::vector<std::string> lines;
-  for (const auto& [name, tensor] : values) {
+  for (auto& [name, tensor] : values) {
+    tensor = tensor.contiguous();
     lines.push_back(encode(name, tensor.scalar_type(), tensor.sizes().vec()));
   }
   std::vector<StoredTensor> listed;
@@ -180,36 +161,39 @@ std::unique_ptr<TensorStore> open_archive(Runtime& runtime, const fs::path& path
     WireReader(line).read(tensor.name, tensor.dtype, tensor.shape);
     tensor.file = path;
   }
-  return std::make_unique<ArchiveStore>(runtime, path, std::move(listed), std::move(values));
+  TensorStore store(path, std::move(listed), std::move(values));
+  store.leave_to_rank_zero();
+  return store;
 }
 
-void write_archive(const torch::nn::Module& module, Engine& engine, const fs::path& path) {
-  Runtime& runtime = engine.runtime();
+void write_archive(const torch::nn::Module& module, ModelState& model, const fs::path& path) {
+  Runtime& runtime = model.context.runtime;
+  const Layout& layout = model.context.layout;
   all_or_none(runtime, [&] {
+    model.context.require_values();
     for (const auto& item : module.named_parameters()) {
-      if (is_paged(item.value())) engine.layout().index_of(item.value(), "save_archive");
+      if (is_paged(item.value())) layout.index_of(item.value(), "save_archive");
     }
   });
   Masters masters;
-  for (const Parameter& parameter : engine.layout().parameters) {
-    const Flat& flat = engine.layout().flats[parameter.flat];
-    const at::Tensor values =
-        assemble(engine.context(), flat, flat.shard, flat.owned, parameter.range);
+  for (int i = 0; i < layout.parameter_count(); ++i) {
+    const Parameter& parameter = layout.parameters[i];
+    const at::Tensor values = assemble(model.context, i, layout.shard_of(i));
     report_progress();
     if (runtime.rank() != 0) continue;
     masters[parameter.tensor.unsafeGetTensorImpl()] =
-        parameter.shaped(values.cpu()).detach().requires_grad_(parameter.tensor.requires_grad());
+        values.cpu().detach().requires_grad_(parameter.tensor.requires_grad());
   }
   // On the CPU like the masters, or every rank that loads the file would put them on rank 0's GPU.
-  const std::vector<NamedTensor> local = engine.local_tensors().list();
-  const std::vector<LocalTensors::Choice> choices = engine.local_tensors().choose(0);
+  const std::vector<NamedTensor> local = model.local_tensors.list();
+  const std::vector<LocalTensors::Choice> choices = model.local_tensors.choose(0);
   for (std::size_t i = 0; i < local.size(); ++i) {
     masters[local[i].tensor.unsafeGetTensorImpl()] =
         choices[i].chosen.tensor.cpu().detach().requires_grad_(local[i].tensor.requires_grad());
   }
   all_or_none(runtime, [&] {
     if (runtime.rank() != 0) return;
-    refuse_to_replace_finite(path, engine.layout(), masters);
+    refuse_to_replace_finite(path, layout, masters);
     torch::serialize::OutputArchive archive(std::make_shared<torch::jit::CompilationUnit>());
     fill(archive, module, masters);
     replace_file(archive, path);

@@ -4,16 +4,16 @@
 #include <filesystem>
 #include <memory>
 
-#include "lockstep/fsdp/checkpoint/tensor_store.h"
-#include "lockstep/fsdp/engine.h"
+#include "lockstep/fsdp/checkpoint/loading/tensor_store.h"
+#include "lockstep/fsdp/engine/model_state.h"
 
 namespace lockstep::internal {
 
 bool is_archive(const std::filesystem::path& path);
 
 // These are collective, within recoverable(). Only rank 0 touches the file.
-std::unique_ptr<TensorStore> open_archive(Runtime& runtime, const std::filesystem::path& path);
-void write_archive(const torch::nn::Module& module, Engine& engine,
+TensorStore open_archive(Runtime& runtime, const std::filesystem::path& path);
+void write_archive(const torch::nn::Module& module, ModelState& model,
                    const std::filesystem::path& path);
 
 }  // namespace lockstep::internal

@@ -4,8 +4,10 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "lockstep/fsdp/checkpoint/checkpoint_host.h"
-#include "lockstep/fsdp/checkpoint/sampler_section.h"
+#include "lockstep/fsdp/checkpoint/coordinator.h"
+#include "lockstep/fsdp/checkpoint/sections/optimizer_section.h"
+#include "lockstep/fsdp/checkpoint/sections/sampler_section.h"
+#include "lockstep/fsdp/engine/engine.h"
 #include "lockstep/fsdp/model_access.h"
 #include "lockstep/fsdp/optim/grad_scaler.h"
 
@@ -23,17 +25,18 @@ std::string read_bytes(const OpenCheckpoint& open, const std::string& name) {
 }  // namespace
 
 Checkpointer::Checkpointer(const World& world, CallSite site)
-    : host_(std::make_unique<internal::CheckpointHost>(world, site)) {}
+    : coordinator_(std::make_unique<internal::Coordinator>(world, site)) {}
 Checkpointer::Checkpointer(Checkpointer&& other) noexcept = default;
 Checkpointer& Checkpointer::operator=(Checkpointer&& other) noexcept = default;
 Checkpointer::~Checkpointer() = default;
 
 void Checkpointer::add(const std::string& name, const ShardedModel& model) {
-  host_->add_model(name, internal::ModelAccess::engine(model));
+  const std::shared_ptr<internal::Engine>& engine = internal::ModelAccess::engine(model);
+  coordinator_->add_model(name, {engine, &engine->state()});
 }
 
 void Checkpointer::add(const std::string& name, Optimizer& optimizer) {
-  host_->add(name, internal::optimizer_section(name, *optimizer.impl_));
+  coordinator_->add(name, internal::optimizer_section(name, *optimizer.impl_));
 }
 
 // A scaler that is off has no state, so a run can change its precision when it resumes.
@@ -54,12 +57,13 @@ void Checkpointer::add(const std::string& name, GradScaler& scaler) {
       scaler.state().second.copy_(steps);
     };
   };
-  host_->add(name, {collect, prepare});
+  coordinator_->add(name, {collect, prepare});
 }
 
 void Checkpointer::add(const std::string& name, const DistributedSampler& sampler,
                        std::function<std::size_t()> batches) {
-  host_->add(name, internal::sampler_section(name, host_->runtime(), sampler, std::move(batches)));
+  coordinator_->add(
+      name, internal::sampler_section(name, coordinator_->runtime(), sampler, std::move(batches)));
 }
 
 void Checkpointer::add_shared(const std::string& name, std::function<std::string()> save,
@@ -71,7 +75,7 @@ void Checkpointer::add_shared(const std::string& name, std::function<std::string
   const auto prepare = [key, load = std::move(load)](const OpenCheckpoint& open) {
     return [&load, bytes = read_bytes(open, key)] { load(bytes); };
   };
-  host_->add(name, {collect, prepare, /*is_users=*/true});
+  coordinator_->add(name, {collect, prepare, /*is_users=*/true});
 }
 
 void Checkpointer::add_per_rank(const std::string& name, std::function<std::string()> save,
@@ -87,38 +91,38 @@ void Checkpointer::add_per_rank(const std::string& name, std::function<std::stri
     }
     return [&load, by_rank = std::move(by_rank)] { load(by_rank); };
   };
-  host_->add(name, {collect, prepare, /*is_users=*/true});
+  coordinator_->add(name, {collect, prepare, /*is_users=*/true});
 }
 
 void Checkpointer::add_file(const std::string& relative_path, std::string contents) {
-  host_->add_file(relative_path, std::move(contents));
+  coordinator_->add_file(relative_path, std::move(contents));
 }
 
 void Checkpointer::save(const std::filesystem::path& folder, const SaveOptions& options,
                         CallSite site) {
-  host_->save(folder, options, site);
+  coordinator_->save(folder, options, site);
 }
 
-void Checkpointer::wait(CallSite site) { host_->wait(site); }
+void Checkpointer::wait(CallSite site) { coordinator_->wait(site); }
 
 void Checkpointer::load(const std::filesystem::path& folder, const LoadOptions& options,
                         CallSite site) {
-  host_->load(folder, options, site);
+  coordinator_->load(folder, options, site);
 }
 
 std::optional<std::filesystem::path> Checkpointer::load_newest(const std::filesystem::path& parent,
                                                                const LoadOptions& options,
                                                                CallSite site) {
   std::vector<std::string> damage;
-  for (const std::string& path : host_->list(parent, site)) {
+  for (const std::string& path : coordinator_->list(parent, site)) {
     try {
-      host_->load(path, options, site);
+      coordinator_->load(path, options, site);
     } catch (const DamagedFile& error) {
       damage.emplace_back(error.what_without_backtrace());
       continue;
     }
     for (const std::string& message : damage) {
-      if (host_->runtime().rank() != 0) break;
+      if (coordinator_->runtime().rank() != 0) break;
       std::fprintf(stderr, "lockstep: passed over a checkpoint, as %s\n", message.c_str());
     }
     return path;

@@ -21,7 +21,7 @@ class Optimizer;
 class ShardedModel;
 
 namespace internal {
-class CheckpointHost;
+class Coordinator;
 }  // namespace internal
 
 struct SaveOptions {
@@ -118,7 +118,7 @@ class Checkpointer {
                                                    CallSite site = CallSite::current());
 
  private:
-  std::unique_ptr<internal::CheckpointHost> host_;
+  std::unique_ptr<internal::Coordinator> coordinator_;
 };
 
 /// Whether `folder` was written by Checkpointer::save. It may be damaged. Not collective.

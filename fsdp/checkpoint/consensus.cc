@@ -1,8 +1,8 @@
 #include "lockstep/fsdp/checkpoint/consensus.h"
 
 #include "lockstep/collectives/control/message.h"
-#include "lockstep/collectives/control/wire.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/collectives/network/wire.h"
 
 namespace lockstep::internal {
 namespace {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "lockstep/fsdp/checkpoint/format/safetensors.h"
-#include "lockstep/fsdp/engine.h"
+#include "lockstep/fsdp/layout/model_context.h"
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
@@ -18,12 +18,12 @@ namespace lockstep::internal {
 struct ShardedEntry {
   std::string name;
   bool is_weight;  // It goes where transformers looks, not with the training state.
-  Engine* engine;
+  ModelContext* context;
   int parameter;
   Slab owned;  // This rank's elements.
 
-  const Parameter& place() const { return engine->layout().parameters[parameter]; }
-  TensorInfo info() const { return {name, owned.dtype(), place().tensor.sizes().vec()}; }
+  const Parameter& shapes() const { return context->layout.parameters[parameter]; }
+  TensorInfo info() const { return {name, owned.dtype(), shapes().whole_shape}; }
 };
 
 struct WholeEntry {

@@ -37,9 +37,9 @@ struct WeightReport {
 /// Collective, over all ranks: none may have joined. Loads a safetensors file, an index of several,
 /// a folder as transformers or a Checkpointer saves it, or what torch::save wrote for a module.
 ///
-/// From safetensors each rank reads only what it owns. An archive is read whole by rank 0, and like
-/// any pickle should come from a source that you trust. Floating-point dtypes are converted. If a
-/// file is damaged or does not fit, all ranks throw and the model is unchanged.
+/// The ranks share the reading of safetensors between them. An archive is read whole by rank 0, and
+/// like any pickle should come from a source that you trust. Floating-point dtypes are converted.
+/// If a file is damaged or does not fit, all ranks throw and the model is unchanged.
 WeightReport load_weights(const ShardedModel& model, const std::filesystem::path& path,
                           const WeightOptions& options = {}, CallSite site = CallSite::current());
 

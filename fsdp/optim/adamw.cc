@@ -47,13 +47,9 @@ class AdamWRule final : public UpdateRule {
 
   void update(std::span<const Group> groups) override {
     for (std::size_t i = 0; i < groups.size(); ++i) {
-      // One sweep for each run of gradients that share a factor, which is usually all of them.
-      for (std::span<const Gradient> rest = groups[i].gradients; !rest.empty();) {
-        const auto other = std::ranges::find_if(
-            rest, [&](const Gradient& each) { return !each.factor.is_same(rest[0].factor); });
-        update_run(groups_[i], {rest.begin(), other}, as_adamw(*groups[i].options));
-        rest = {other, rest.end()};
-      }
+      for_each_factor<Target>(groups[i].targets, [&](std::span<const Target> run) {
+        update_run(groups_[i], run, as_adamw(*groups[i].options));
+      });
     }
   }
 
@@ -84,42 +80,42 @@ class AdamWRule final : public UpdateRule {
     return allocate(1, at::kLong, offloader_.home()).fill_(value);
   }
 
-  void update_run(std::vector<Kept>& group, std::span<const Gradient> gradients,
+  void update_run(std::vector<Kept>& group, std::span<const Target> targets,
                   const torch::optim::AdamWOptions& options) {
     constexpr std::array kMoments{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
     std::vector<Job> jobs;
-    for (const Gradient& gradient : gradients) {
-      Kept& kept = group[gradient.index];
+    for (const Target& target : targets) {
+      Kept& kept = group[target.index];
       if (!kept.step.defined()) kept.step = new_count(0);
       Job& job =
-          jobs.emplace_back(Job{{gradient.param, Access::kUpdate}, {gradient.sum, Access::kRead}});
+          jobs.emplace_back(Job{{target.param, Access::kUpdate}, {target.sum, Access::kRead}});
       for (const char* name : std::span(kMoments).first(moment_count(0, options))) {
         Slab& moment = kept.moments[name];
         if (!moment.defined()) {
-          moment = offloader_.zeros(offloader_.tiers().state, gradient.param.numel(),
-                                    gradient.param.dtype());
+          moment = offloader_.zeros(offloader_.tiers().state, target.param.numel(),
+                                    target.param.dtype());
         }
         job.push_back({moment, Access::kUpdate});
       }
       // It is read too, as a skipped step writes nothing.
-      if (gradient.rounded.defined()) job.push_back({gradient.rounded, Access::kUpdate});
+      if (target.rounded.defined()) job.push_back({target.rounded, Access::kUpdate});
     }
-    const at::Tensor& shared = gradients[0].factor;
+    const at::Tensor& shared = targets[0].factor;
     const at::Tensor factor = shared.defined() ? shared.to(offloader_.home()) : shared;
     const kernels::AdamWSettings settings = settings_of(options);
     offloader_.sweep(jobs, [&](std::span<const Chunk> chunks) {
       std::vector<kernels::AdamWSlice> slices;
       for (const auto& [job, begin, is_last, tensors] : chunks) {
-        const at::Tensor& step = group[gradients[job].index].step;
+        const at::Tensor& step = group[targets[job].index].step;
         slices.push_back(
             {.param = tensors[0],
              .grad = tensors[1],
              .exp_avg = tensors[2],
              .exp_avg_sq = tensors[3],
              .max_exp_avg_sq = options.amsgrad() ? tensors[4] : at::Tensor(),
-             .low_precision = gradients[job].rounded.defined() ? tensors.back() : at::Tensor(),
+             .low_precision = targets[job].rounded.defined() ? tensors.back() : at::Tensor(),
              .step = is_last ? step : step.clone(),
-             .grad_scale = gradients[job].scale});
+             .grad_scale = targets[job].scale});
       }
       kernels::adamw(slices, settings, factor);
     });

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/network/wire.h"
 #include "lockstep/collectives/world_access.h"
 #include "lockstep/fsdp/optim/sharded_optimizer.h"
 
@@ -57,12 +57,17 @@ class ShardedScaler final : public Participant {
 
   void unscale(ShardedOptimizer& optimizer, CallSite site) {
     if (has_unscaled(optimizer)) throw Error("unscale_ has been called already for this step");
-    meet(kUnscale, encode(optimizer.id()),
-         absl::StrCat("unscale_(optimizer #", optimizer.id(), ")"), site);
+    meet(Meeting::of(id_, kUnscale,
+                     on_scaler(absl::StrCat("unscale_(optimizer #", optimizer.id(), ")")),
+                     optimizer.id()),
+         site, [&] { return optimizer.tally(); });
   }
-  void update(CallSite site) { meet(kUpdate, "", "update()", site); }
 
-  void attend(const Meeting& meeting, const RankSet& /*active*/) override {
+  void update(CallSite site) {
+    meet(Meeting::of(id_, kUpdate, on_scaler("update()")), site, [] { return Tally(); });
+  }
+
+  void attend(const Meeting& meeting, const Attendance& attendance) override {
     if (meeting.kind == kUpdate) {
       adjust_scale();
       return;
@@ -70,8 +75,7 @@ class ShardedScaler final : public Participant {
     const auto id = decode<ParticipantId>(meeting.arguments);
     auto& optimizer =
         dynamic_cast<ShardedOptimizer&>(*runtime().sequencer().find(id, meeting.description));
-    const at::Tensor overflowed =
-        optimizer.engine().gradients().unscale(optimizer.parameters(), scale_);
+    const at::Tensor overflowed = optimizer.unscale(attendance, scale_);
     overflowed_ = overflowed_.defined() ? overflowed_.logical_or(overflowed) : overflowed;
     unscaled_before_step_[id] = optimizer.step_count();
   }
@@ -81,12 +85,16 @@ class ShardedScaler final : public Participant {
 
   Runtime& runtime() const { return WorldAccess::runtime(world_); }
 
-  void meet(Kind kind, std::string arguments, const std::string& call, CallSite site) {
+  std::string on_scaler(const std::string& call) const {
+    return absl::StrCat(call, " on scaler #", id_);
+  }
+
+  void meet(const Meeting& meeting, CallSite site, Sequencer::MakeTally make_tally) {
     if (!enabled()) return;
     const Runtime::Lock lock = runtime().enter();
-    const Meeting meeting{id_, kind, std::move(arguments), absl::StrCat(call, " on scaler #", id_)};
-    runtime().sequencer().meet(meeting, site,
-                               [&](const RankSet& active) { attend(meeting, active); });
+    runtime().sequencer().meet(
+        meeting, site, [&](const Attendance& attendance) { attend(meeting, attendance); },
+        make_tally);
   }
 
   void adjust_scale() {

@@ -8,26 +8,29 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "lockstep/collectives/control/wire.h"
+#include "lockstep/collectives/network/wire.h"
 #include "lockstep/fsdp/optim/hyperparameters.h"
 
 namespace lockstep::internal {
 
 ShardedOptimizer::ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& groups,
                                    const RuleBuilder& build, CallSite site)
-    : engine_(std::move(engine)), groups_(&groups), places_(engine_->layout().parameters.size()) {
+    : engine_(std::move(engine)),
+      groups_(&groups),
+      memberships_(engine_->layout().parameters.size()) {
   const Runtime::Lock lock = engine_->runtime().enter();
-  rule_ = build(claim_parameters(), *engine_->context().offloader);
+  rule_ = build(claim_parameters(), *context().offloader);
 
   std::string membership;
-  for (const int parameter : parameters_) membership += encode(parameter, places_[parameter].group);
-  const Meeting creation{.arguments = encode(engine_->context().id, membership),
-                         .description = absl::StrCat(
-                             "a new optimizer for model #", engine_->context().id,
-                             ", with groups of ", absl::StrJoin(group_sizes_, ", "), " parameters"),
-                         .needs_everyone = true};
+  for (const int parameter : parameters_)
+    membership += encode(parameter, memberships_[parameter].group);
+  const Meeting creation{
+      .arguments = encode(context().id, membership),
+      .description = absl::StrCat("a new optimizer for model #", context().id, ", with groups of ",
+                                  absl::StrJoin(group_sizes_, ", "), " parameters"),
+      .needs_everyone = true};
   Sequencer& sequencer = engine_->runtime().sequencer();
-  sequencer.meet(creation, site, [&](const RankSet& /*active*/) {
+  sequencer.meet(creation, site, [&](const Attendance& /*attendance*/) {
     reserve_state();
     id_ = sequencer.add_borrowed(*this);
   });
@@ -41,7 +44,8 @@ ShardedOptimizer::~ShardedOptimizer() {
 void ShardedOptimizer::step(CallSite site) {
   const Runtime::Lock lock = engine_->runtime().enter();
   check_groups_unchanged();
-  engine_->pager().check_unpinned();
+  engine_->state().shards.check_changeable();
+  context().require_values();
   const double factor = schedule_factor();
   std::vector<std::vector<double>> options;
   std::vector<std::string> described;
@@ -50,15 +54,15 @@ void ShardedOptimizer::step(CallSite site) {
     described.push_back(describe_hyperparameters(group.options()));
   }
   if (schedule_) described.push_back(absl::StrCat("schedule factor ", factor));
-  const Meeting meeting{
-      .host = id_,
-      .arguments = encode(factor, options),
-      .description = absl::StrCat("step(", absl::StrJoin(described, "; "), ") on optimizer #", id_),
-      .advice =
-          "A scheduler that counts its own steps falls behind on a rank that has joined. Use "
-          "Optimizer::set_schedule instead."};
-  engine_->runtime().sequencer().meet(meeting, site,
-                                      [&](const RankSet& /*active*/) { update(factor); });
+  Meeting meeting = Meeting::of(
+      id_, 0, absl::StrCat("step(", absl::StrJoin(described, "; "), ") on optimizer #", id_),
+      factor, options);
+  meeting.advice =
+      "A scheduler that counts its own steps falls behind on a rank that has joined. Use "
+      "Optimizer::set_schedule instead.";
+  engine_->runtime().sequencer().meet(
+      meeting, site, [&](const Attendance& attendance) { update(attendance, factor); },
+      [this] { return tally(); });
 }
 
 void ShardedOptimizer::zero_grad(CallSite site) {
@@ -74,19 +78,19 @@ double ShardedOptimizer::schedule_factor() const {
   return factor;
 }
 
-void ShardedOptimizer::attend(const Meeting& meeting, const RankSet& /*active*/) {
+void ShardedOptimizer::attend(const Meeting& meeting, const Attendance& attendance) {
   double factor = 1;
   std::vector<std::vector<double>> options;
   WireReader(meeting.arguments).read(factor, options);
   for (std::size_t i = 0; i < options.size(); ++i) {
     write_hyperparameters(groups_->at(i).options(), options[i]);
   }
-  update(factor);
+  update(attendance, factor);
 }
 
 ShardedOptimizer::Groups ShardedOptimizer::claim_parameters() {
   const Layout& layout = engine_->layout();
-  const Offloader& offloader = *engine_->context().offloader;
+  const Offloader& offloader = *context().offloader;
   Groups shards;
   for (torch::optim::OptimizerParamGroup& group : *groups_) {
     require_elementwise(group.options());
@@ -94,7 +98,7 @@ ShardedOptimizer::Groups ShardedOptimizer::claim_parameters() {
     for (const at::Tensor& tensor : group.params()) {
       const int parameter = layout.index_of(tensor, "the optimizer");
       parameters_.push_back(parameter);
-      places_[parameter] = {shards.size(), views.size()};
+      memberships_[parameter] = {shards.size(), views.size()};
       const Slab owned = layout.shard_of(parameter);
       views.push_back(offloader.works_in_place()
                           ? owned.memory().tensor_data()
@@ -121,9 +125,10 @@ void ShardedOptimizer::reserve_state() {
   std::vector<std::int64_t> sizes;
   for (const int parameter : parameters_) {
     if (!layout.parameters[parameter].tensor.requires_grad()) continue;
-    sizes.insert(sizes.end(), counts[places_[parameter].group], layout.shard_of(parameter).bytes());
+    sizes.insert(sizes.end(), counts[memberships_[parameter].group],
+                 layout.shard_of(parameter).bytes());
   }
-  Offloader& offloader = *engine_->context().offloader;
+  Offloader& offloader = *context().offloader;
   offloader.reserve(offloader.tiers().state, sizes, "the optimizer's state");
 }
 
@@ -136,7 +141,7 @@ void ShardedOptimizer::check_groups_unchanged() const {
   }
 }
 
-void ShardedOptimizer::update(double schedule_factor) {
+void ShardedOptimizer::update(const Attendance& attendance, double schedule_factor) {
   std::vector<UpdateRule::Group> groups;
   for (torch::optim::OptimizerParamGroup& group : *groups_) {
     groups.push_back({group.options().clone()});
@@ -144,15 +149,14 @@ void ShardedOptimizer::update(double schedule_factor) {
   }
   const Layout& layout = engine_->layout();
   const auto apply_rule = [&](std::span<const Gradient> gradients) {
-    for (const auto& [parameter, sum, scale, factor] : gradients) {
-      const Place& place = places_[parameter];
-      groups[place.group].gradients.push_back({place.index, layout.shard_of(parameter),
-                                               layout.rounded_shard_of(parameter), sum, scale,
-                                               factor});
+    for (const Gradient& gradient : gradients) {
+      const auto& [group, index] = memberships_[gradient.parameter];
+      groups[group].targets.push_back({gradient, index, layout.shard_of(gradient.parameter),
+                                       layout.rounded_shard_of(gradient.parameter)});
     }
     rule_->update(groups);
   };
-  if (engine_->step(parameters_, rule_->rounds(), apply_rule)) ++step_count_;
+  if (engine_->step(attendance, parameters_, rule_->rounds(), apply_rule)) ++step_count_;
 }
 
 }  // namespace lockstep::internal

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/fsdp/engine.h"
+#include "lockstep/fsdp/engine/engine.h"
 #include "lockstep/fsdp/optim/schedule.h"
 #include "lockstep/fsdp/optim/update_rule.h"
 
@@ -37,23 +37,30 @@ class ShardedOptimizer final : public Participant {
   double schedule_factor() const;
   std::int64_t step_count() const { return step_count_; }
   ParticipantId id() const { return id_; }
-  Engine& engine() const { return *engine_; }
+  ModelContext& context() const { return engine_->state().context; }
+
+  // For a GradScaler's meeting.
+  Tally tally() const { return engine_->tally(); }
+  at::Tensor unscale(const Attendance& attendance, const at::Tensor& loss_scale) {
+    return engine_->unscale(attendance, parameters_, loss_scale);
+  }
   const std::vector<int>& parameters() const { return parameters_; }
 
   // For checkpoints.
   Groups& groups() const { return *groups_; }
   void set_step_count(std::int64_t count) { step_count_ = count; }
   UpdateRule::State state(int parameter) const {
-    return rule_->state(places_[parameter].group, places_[parameter].index);
+    return rule_->state(memberships_[parameter].group, memberships_[parameter].index);
   }
   void set_state(int parameter, UpdateRule::State state) {
-    rule_->set_state(places_[parameter].group, places_[parameter].index, std::move(state));
+    rule_->set_state(memberships_[parameter].group, memberships_[parameter].index,
+                     std::move(state));
   }
 
-  void attend(const Meeting& meeting, const RankSet& active) override;
+  void attend(const Meeting& meeting, const Attendance& attendance) override;
 
  private:
-  struct Place {
+  struct Membership {
     std::size_t group = 0;
     std::size_t index = 0;
   };
@@ -62,13 +69,13 @@ class ShardedOptimizer final : public Participant {
   Groups claim_parameters();
   void reserve_state();
   void check_groups_unchanged() const;
-  void update(double schedule_factor);
+  void update(const Attendance& attendance, double schedule_factor);
 
   std::shared_ptr<Engine> engine_;
   Groups* groups_;
   std::vector<std::size_t> group_sizes_;
-  std::vector<int> parameters_;  // Ascending.
-  std::vector<Place> places_;    // By parameter.
+  std::vector<int> parameters_;          // Ascending.
+  std::vector<Membership> memberships_;  // By parameter.
   std::unique_ptr<UpdateRule> rule_;
   ParticipantId id_ = 0;
   Schedule schedule_;

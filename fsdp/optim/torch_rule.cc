@@ -13,22 +13,16 @@ namespace {
 
 namespace optim = torch::optim;
 
-// A stock optimizer cannot skip on the device, so after clipping the host must look.
-class Scales {
- public:
-  // Not finite if the gradient is to be skipped.
-  double of(const UpdateRule::Gradient& gradient) {
-    if (!gradient.factor.is_same(factor_)) {
-      factor_ = gradient.factor;
-      value_ = factor_.defined() ? factor_.item<double>() : 1;
-    }
-    return gradient.scale * value_;
-  }
-
- private:
-  at::Tensor factor_;
-  double value_ = 1;
-};
+// Calls `visit` with each target and what to multiply its sum by, leaving out those that are to be
+// skipped. A stock optimizer cannot skip on the device, so after clipping the host must look.
+template <typename Visit>
+void for_each_finite(std::span<const UpdateRule::Target> targets, const Visit& visit) {
+  for_each_factor(targets, [&](std::span<const UpdateRule::Target> run) {
+    const double factor = run[0].factor.defined() ? run[0].factor.item<double>() : 1;
+    if (!std::isfinite(factor)) return;
+    for (const UpdateRule::Target& target : run) visit(target, target.scale * factor);
+  });
+}
 
 // The optimizer holds the shards and its own state, and steps once.
 class InPlaceRule final : public UpdateRule {
@@ -37,18 +31,15 @@ class InPlaceRule final : public UpdateRule {
       : optimizer_(std::move(optimizer)), offloader_(offloader) {}
 
   void update(std::span<const Group> groups) override {
-    Scales scales;
     std::vector<Job> jobs;
     std::vector<double> job_scales;
     for (std::size_t i = 0; i < groups.size(); ++i) {
       optimizer_->param_groups()[i].set_options(groups[i].options->clone());
-      for (const Gradient& gradient : groups[i].gradients) {
-        const double scale = scales.of(gradient);
-        if (!std::isfinite(scale)) continue;
-        jobs.push_back({{gradient.sum, Access::kUpdate}});
+      for_each_finite(groups[i].targets, [&](const Target& target, double scale) {
+        jobs.push_back({{target.sum, Access::kUpdate}});
         job_scales.push_back(scale);
-        view(i, gradient.index).mutable_grad() = gradient.sum.memory();
-      }
+        view(i, target.index).mutable_grad() = target.sum.memory();
+      });
     }
     offloader_.sweep(jobs, [&](std::span<const Chunk> chunks) {
       for (const Chunk& chunk : chunks)
@@ -100,27 +91,24 @@ class ChunkedRule final : public UpdateRule {
   }
 
   void update(std::span<const Group> groups) override {
-    Scales scales;
     for (std::size_t i = 0; i < groups.size(); ++i) {
       const StockState wanted = trial_step(i, *groups[i].options);
       std::vector<Job> jobs;
       std::vector<Task> tasks;
-      for (const Gradient& gradient : groups[i].gradients) {
-        const double scale = scales.of(gradient);
-        if (!std::isfinite(scale)) continue;
-        State& state = states_[i][gradient.index];
+      for_each_finite(groups[i].targets, [&](const Target& target, double scale) {
+        State& state = states_[i][target.index];
         const Task& task = tasks.emplace_back(Task{&state, scale, state.moments.empty()});
-        Job& job = jobs.emplace_back(
-            Job{{gradient.param, Access::kUpdate}, {gradient.sum, Access::kRead}});
+        Job& job =
+            jobs.emplace_back(Job{{target.param, Access::kUpdate}, {target.sum, Access::kRead}});
         for (const auto& [name, moment] : wanted.moments) {
           Slab& slab = state.moments[name];
           if (!slab.defined()) {
-            slab = offloader_.zeros(offloader_.tiers().state, gradient.param.numel(),
-                                    gradient.param.dtype());
+            slab = offloader_.zeros(offloader_.tiers().state, target.param.numel(),
+                                    target.param.dtype());
           }
           job.push_back({slab, task.is_first ? Access::kWrite : Access::kUpdate});
         }
-      }
+      });
       offloader_.sweep(jobs, [&](std::span<const Chunk> chunks) {
         for (const Chunk& chunk : chunks) step_chunk(i, tasks[chunk.job], wanted, chunk);
       });

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/fsdp/gradients/gradient.h"
 #include "lockstep/offload/offloader.h"
 
 namespace lockstep::internal {
@@ -20,18 +21,16 @@ namespace lockstep::internal {
 // Offloader does not work in place, they hold stand-ins of one element instead.
 class UpdateRule {
  public:
-  // The gradient of a group's parameter is sum * scale * factor. The sum may be overwritten.
-  struct Gradient {
+  // A gradient, whose sum may be overwritten, with what it is to change.
+  struct Target : Gradient {
     std::size_t index;  // Within its group.
     Slab param;
     Slab rounded;  // Its copy in half precision, if one is kept.
-    Slab sum;
-    double scale;
-    at::Tensor factor;  // A double scalar, or undefined for 1.
   };
+
   struct Group {
     std::unique_ptr<torch::optim::OptimizerOptions> options;  // For this step.
-    std::vector<Gradient> gradients{};
+    std::vector<Target> targets{};
   };
 
   // What is kept for one parameter between steps, under libtorch's names. Empty until its first.

@@ -14,11 +14,11 @@
 #include <cstdio>
 #include <deque>
 #include <limits>
-#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/control/message.h"
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/offload/cuda/cuda_io.h"
 #include "lockstep/offload/io/notice.h"
 #include "lockstep/offload/io/staged_io.h"
@@ -82,7 +82,7 @@ class TensorIo {
     const int writing = (tries_gds_ && tensor.is_cuda() ? O_RDWR : O_WRONLY) | O_CREAT;
     auto file = std::make_shared<const IoFile>(
         File(path, call == IoCall::kRead ? O_RDONLY : writing), options_);
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     return pending_.emplace_back(std::make_shared<TensorTransfer>(
         tensor.is_cpu() ? engine_.submit(call, std::move(file), memory, offset,
                                          std::make_shared<at::Tensor>(tensor))
@@ -90,7 +90,7 @@ class TensorIo {
   }
 
   void wait() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     const auto all = pending_;
     lock.unlock();
     for (const auto& transfer : all) transfer->done.wait();
@@ -106,7 +106,7 @@ class TensorIo {
   static constexpr std::int64_t kStagingBytes = 32 << 20;
 
   void make_room() {
-    std::unique_lock lock(mutex_);
+    MutexLock lock(mutex_);
     std::erase_if(pending_, [](const auto& each) {
       return each->is_done() && (each->reported || !each->error());
     });
@@ -163,8 +163,8 @@ class TensorIo {
   bool tries_gds_;
   at::Tensor staging_;
   IoEngine engine_;
-  std::mutex mutex_;
-  std::deque<std::shared_ptr<TensorTransfer>> pending_;
+  Mutex mutex_;
+  std::deque<std::shared_ptr<TensorTransfer>> pending_ ABSL_GUARDED_BY(mutex_);
   std::unique_ptr<c10::ThreadPool> device_thread_;
 };
 

@@ -124,7 +124,7 @@ IoEngine::IoEngine(const AioOptions& options) : options_(options) {
 
 IoEngine::~IoEngine() {
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     stopping_ = true;
   }
   has_work_.notify_all();
@@ -142,7 +142,7 @@ std::shared_future<void> IoEngine::submit(IoCall call, std::shared_ptr<const IoF
     return done;
   }
   {
-    const std::scoped_lock lock(mutex_);
+    const MutexLock lock(mutex_);
     queue_.push_back(std::move(request));
   }
   has_work_.notify_all();
@@ -150,8 +150,8 @@ std::shared_future<void> IoEngine::submit(IoCall call, std::shared_ptr<const IoF
 }
 
 std::optional<IoEngine::Block> IoEngine::take(bool wait) {
-  std::unique_lock lock(mutex_);
-  if (wait) has_work_.wait(lock, [this] { return stopping_ || !queue_.empty(); });
+  MutexLock lock(mutex_);
+  while (wait && !stopping_ && queue_.empty()) lock.wait(has_work_);
   if (queue_.empty()) return std::nullopt;
   const std::shared_ptr<Request> request = queue_.front();
   // The ends of a request that are no whole pages are blocks of their own.
@@ -194,7 +194,7 @@ bool IoEngine::advance(Block& block, std::int64_t result) {
   } catch (const Error&) {
     error = std::current_exception();
   }
-  std::unique_lock lock(mutex_);
+  MutexLock lock(mutex_);
   if (error && !request.error) {
     request.error = error;
     request.bytes = {};

@@ -6,12 +6,12 @@
 #include <deque>
 #include <future>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/offload/io/aio_options.h"
 #include "lockstep/offload/io/file.h"
 
@@ -62,10 +62,10 @@ class IoEngine {
   void work_blocking();
 
   AioOptions options_;
-  std::mutex mutex_;
+  Mutex mutex_;
   std::condition_variable has_work_;
-  std::deque<std::shared_ptr<Request>> queue_;
-  bool stopping_ = false;
+  std::deque<std::shared_ptr<Request>> queue_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
   std::vector<Ring> rings_;
   std::vector<std::thread> threads_;
 };

@@ -64,14 +64,14 @@ SwapFile::SwapFile(fs::path folder, const AioOptions& options)
 }
 
 void SwapFile::reserve(std::int64_t bytes, std::string_view purpose) {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   grow(bytes, purpose);
   promised_ += bytes;
 }
 
 std::shared_ptr<const SwapFile::Extent> SwapFile::allocate(std::int64_t bytes) {
   bytes = extent_bytes(bytes);
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   const std::int64_t covered = std::min(bytes, promised_);
   grow(bytes - covered, "more state");
   promised_ -= covered;
@@ -82,7 +82,7 @@ std::shared_ptr<const SwapFile::Extent> SwapFile::allocate(std::int64_t bytes) {
     fallocate(file.file_->buffered.descriptor(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
               extent->offset, bytes);
     {
-      const std::scoped_lock releasing(file.mutex_);
+      const MutexLock releasing(file.mutex_);
       file.allocated_ -= bytes;
     }
     delete extent;
@@ -91,12 +91,12 @@ std::shared_ptr<const SwapFile::Extent> SwapFile::allocate(std::int64_t bytes) {
 }
 
 std::int64_t SwapFile::allocated_bytes() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   return allocated_;
 }
 
 const std::shared_ptr<const IoFile>& SwapFile::checked() const {
-  const std::scoped_lock lock(mutex_);
+  const MutexLock lock(mutex_);
   check_size();
   return file_;
 }

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
-#include <mutex>
 #include <string_view>
 
+#include "lockstep/collectives/control/mutex.h"
 #include "lockstep/offload/io/io_engine.h"
 
 namespace lockstep::internal {
@@ -36,16 +36,16 @@ class SwapFile : public std::enable_shared_from_this<SwapFile> {
   const std::shared_ptr<const IoFile>& checked() const;
 
  private:
-  void grow(std::int64_t bytes, std::string_view purpose);
-  void check_size() const;
+  void grow(std::int64_t bytes, std::string_view purpose) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void check_size() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   std::filesystem::path folder_;
   std::shared_ptr<const IoFile> file_;
-  mutable std::mutex mutex_;
-  std::int64_t size_ = 0;
-  std::int64_t next_ = 0;
-  std::int64_t allocated_ = 0;
-  std::int64_t promised_ = 0;  // Reserved, and not yet allocated.
+  mutable Mutex mutex_;
+  std::int64_t size_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::int64_t next_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::int64_t allocated_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::int64_t promised_ ABSL_GUARDED_BY(mutex_) = 0;  // Reserved, and not yet allocated.
 };
 
 // What an extent of `bytes` takes.

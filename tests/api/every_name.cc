@@ -78,6 +78,39 @@ void use_collectives(const ls::World& world) {
   TORCH_CHECK(first_of(world.reduce_scatter_async(mine(), Op::kMax).wait()[0]) == 3);
 }
 
+void use_groups(const ls::World& world) {
+  const ls::Mesh mesh(world, {{"tensor"}});
+  const ls::Group reversed = world.group({1, 0});
+  TORCH_CHECK(reversed.ranks()[reversed.rank()] == world.rank() &&
+              mesh.group("tensor").size() == 2);
+  const std::vector<Tensor> parts(2, filled(world, world.rank()));
+  TORCH_CHECK(first_of(reversed.all_to_all(parts)[0]) == 1);
+  TORCH_CHECK(first_of(world.all_to_all_async(parts).wait()[0]) == 0);
+  if (world.rank() == 0) {
+    world.send(filled(world, 7), 1);
+    TORCH_CHECK(first_of(world.receive_async(1).wait()[0]) == 7);
+  } else {
+    world.send_async(world.receive(0), 0).wait();
+  }
+  TORCH_CHECK(ls::DistributedSampler(5, world, mesh).next(8)->size() == 5);
+}
+
+void use_loading_and_keeping(const ls::World& world, const fs::path& folder) {
+  Net saved;
+  ls::save_archive(saved, ls::fully_shard(saved, world), folder / "to-load.pt");
+  const auto net = ls::deferred_load([] { return std::make_shared<Net>(); });
+  const ls::ShardedModel sharded = ls::fully_shard(*net, world);
+  ls::load_weights(sharded, folder / "to-load.pt");
+  const auto options = ls::RecomputeOptions().keep({"linear"});
+  const auto all = [&](const std::vector<Tensor>& inputs) {
+    return std::vector{net->second(inputs[0])};
+  };
+  ls::recompute(options, all, std::vector{ls::recompute(options, net->first, filled(world, 1))})[0]
+      .sum()
+      .backward();
+  TORCH_CHECK(sharded.full_gradient(net->first->weight).defined());
+}
+
 void use_own_store() {
   static_assert(ls::TransportKind::kNccl != ls::TransportKind::kSharedMemory);
   const auto options = ls::InitOptions()
@@ -380,6 +413,8 @@ int main() {
   use_controls(world, folder);
   use_optimizers_and_checkpoints(world, folder);
   use_join(world);
+  use_groups(world);
+  use_loading_and_keeping(world, folder);
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();

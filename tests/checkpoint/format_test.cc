@@ -62,7 +62,12 @@ TEST_F(Format, AnIndexStaysInItsFolderButMayUseLinks) {
   const auto read = [&](const std::string& tensor, const std::string& file) {
     write_bytes(index,
                 "\xEF\xBB\xBF{\r\n\r\n\"weight_map\": {\"" + tensor + "\": \"" + file + "\"}}\r\n");
-    return read_safetensors_index(index);
+    const SafetensorsIndex listed = read_safetensors_index(index);
+    std::vector<StoredTensor> found;
+    for (const auto& file : listed.files()) {
+      for (const StoredTensor& tensor : read_safetensors_header(file)) found.push_back(tensor);
+    }
+    return listed.select(found);
   };
   for (const std::string& file :
        {std::string("../blob"), std::string("a/../../blob"), (folder_ / "blob").string()}) {

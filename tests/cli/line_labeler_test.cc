@@ -1,4 +1,4 @@
-#include "lockstep/tools/cli/line_labeler.h"
+#include "lockstep/tools/cli/run/line_labeler.h"
 
 #include <gtest/gtest.h>
 

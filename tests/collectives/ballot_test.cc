@@ -35,12 +35,12 @@ Ballot merge_all(const std::vector<Ballot>& ballots) {
 
 TEST(Ballot, RequestsAreOrderedByTheirFieldsAndComeBeforeMeetings) {
   const std::vector<Request> ascending{
-      {.model = 1, .position = 5, .action = Action::kGather},
-      {.model = 1, .position = 5, .action = Action::kReduce},
-      {.model = 1, .position = 6},
-      {.model = 2},
-      {.direction = Direction::kBackward},
-      {.backwards = 1},
+      {.owner = 1, .position = 5},
+      {.owner = 1, .position = 5, .action = 1},
+      {.owner = 1, .position = 6},
+      {.owner = 2},
+      {.phase = 1},
+      {.pass = 1},
   };
   std::mt19937 random(1);
   for (std::size_t least = 0; least < ascending.size(); ++least) {
@@ -55,7 +55,9 @@ TEST(Ballot, ActiveRanksMeetWhileJoinedOnesWait) {
   const Verdict verdict =
       decide(merge_all({at_meeting(0, 3), waiting(1, Stance::kJoined), at_meeting(70, 3)}), true);
   EXPECT_EQ(verdict.error, "");
-  EXPECT_EQ(verdict.meeting->kind, 3);
+  ASSERT_EQ(verdict.ready.size(), 1);
+  EXPECT_EQ(verdict.ready[0].meeting.kind, 3);
+  EXPECT_FALSE(verdict.ready[0].attendance.is_tally_complete);
   EXPECT_THAT(verdict.active.list(), ElementsAre(0, 70));
   EXPECT_THAT(verdict.joined.list(), ElementsAre(1));
 }
@@ -74,6 +76,27 @@ TEST(Ballot, MismatchesNameEachRanksCall) {
               HasSubstr("different arguments"));
   EXPECT_THAT(decide(merge_all({at_meeting(0, 1), waiting(1, Stance::kExited)}), false).error,
               HasSubstr("lockstep::Join"));
+}
+
+TEST(Ballot, AnAgendaNeedsEveryRank) {
+  EXPECT_EQ(merge_all({{Request{.pass = 2}, 7}, {std::nullopt, 7}, {Request(), 7}}).agenda, 7);
+  EXPECT_EQ(merge_all({{Request{.pass = 2}, 7}, {std::nullopt, 0}, {Request(), 7}}).agenda, 0);
+  EXPECT_EQ(merge_all({{Request{.pass = 2}, 7}, {Request(), 9}}).agenda, 0);
+}
+
+TEST(Tally, AddsAsPlainListsDoAndStaysSmall) {
+  std::mt19937 random(1);
+  for (int run = 0; run < 200; ++run) {
+    Tally total;
+    std::vector<double> expected(20);
+    for (int rank = 0; rank < 3; ++rank) {
+      std::vector<double> values(random() % 20);
+      for (std::size_t i = 0; i < values.size(); ++i) expected[i] += values[i] = random() % 2;
+      total.add(Tally(values));
+    }
+    EXPECT_EQ(total.values(20), expected);
+  }
+  EXPECT_LT(Tally(std::vector<double>(100'000, 3)).encoded().size(), 32);
 }
 
 TEST(Ballot, OnlyWhatEveryRankHasReleasedIsReleased) {

@@ -7,7 +7,7 @@
 #include <set>
 #include <sstream>
 
-#include "lockstep/collectives/control/socket.h"
+#include "lockstep/collectives/network/socket.h"
 #include "lockstep/tests/support/ranks.h"
 
 namespace lockstep::testing {

@@ -74,7 +74,7 @@ TEST(SharedMemory, WithTooLittleOfItRanksUseGlooUnlessTheyInsist) {
   expect_success(fallen_back);
   EXPECT_THAT(fallen_back[0].output, HasSubstr("using Gloo"));
   for (const Outcome& outcome : run(TransportKind::kSharedMemory)) {
-    expect_failure(outcome, {"rank 0 cannot allocate 16 MiB of shared memory", "ulimit -f"});
+    expect_failure(outcome, {"rank 0 cannot allocate 24 MiB of shared memory", "ulimit -f"});
   }
 }
 

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "lockstep/collectives/control/socket.h"
 #include "lockstep/collectives/launch/master.h"
+#include "lockstep/collectives/network/socket.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scratch.h"
 

@@ -26,19 +26,29 @@ OffloadPolicy random_offload(Dice& dice, const std::filesystem::path& folder) {
 
 Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::path& folder) {
   Dice dice(seed);
-  const FusedModel model{.recomputes = dice.one_in(2), .is_partly_frozen = dice.one_in(3)};
-  std::vector<int> steps(ranks);
-  for (int& count : steps) count = dice.below(4);
-  steps[dice.below(ranks)] = 3;
-  Scenario scenario{.model = [model] { return make_fused(model); },
+  const FusedModel model{.recomputes = dice.one_in(2),
+                         .keeps_products = dice.one_in(2),
+                         .is_partly_frozen = dice.one_in(3)};
+  const int team_size = ranks > 1 && dice.one_in(3) ? (ranks == 3 ? 3 : 2) : 1;
+  const int teams = ranks / team_size;
+  const CutModel cut{.dimension = dice.below(2), .recomputes = model.recomputes};
+  // The longer runs come to agree ahead.
+  const int most_steps = dice.one_in(3) ? 6 : 3;
+  std::vector<int> steps(teams);
+  for (int& count : steps) count = dice.below(most_steps + 1);
+  steps[dice.below(teams)] = most_steps;
+  Scenario scenario{.model = [=] { return team_size > 1 ? make_cut(cut) : make_fused(model); },
                     .epochs = {make_epoch(steps, 1 + dice.below(2), seed)},
                     .optimizer = dice.one_in(2) ? OptimizerKind::kAdamW : OptimizerKind::kMomentum,
                     .sync_last_only = dice.one_in(2),
-                    .all_reduce_last_only = dice.one_in(2)};
+                    .all_reduce_last_only = dice.one_in(2),
+                    .team_size = team_size};
   if (dice.one_in(2)) scenario.clip = 0.5;
-  if (dice.one_in(2)) scenario.compute_dtype = dice.one_in(2) ? at::kBFloat16 : at::kHalf;
+  // A cut changes the order of a sum, and so its rounding: teams_test has half precision.
+  if (dice.one_in(2) && team_size == 1)
+    scenario.compute_dtype = dice.one_in(2) ? at::kBFloat16 : at::kHalf;
   const auto strategy = dice.one_in(2) ? Strategy::kZero3 : static_cast<Strategy>(dice.below(4));
-  if (strategy != Strategy::kDdp && ranks == 4 && dice.one_in(2)) scenario.replicas = 2;
+  if (strategy != Strategy::kDdp && teams % 2 == 0 && dice.one_in(2)) scenario.replicas = 2;
   scenario.configure = [strategy, offload = random_offload(dice, folder)](ShardOptions& options) {
     options.strategy(strategy).offload(offload);
   };

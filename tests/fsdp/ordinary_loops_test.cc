@@ -9,7 +9,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include "lockstep/collectives/control/socket.h"
+#include "lockstep/collectives/network/socket.h"
 #include "lockstep/lockstep.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"

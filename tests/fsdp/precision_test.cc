@@ -1,11 +1,11 @@
-// Mixed precision, loss scaling and recomputation.
+// Mixed precision and loss scaling.
 
-#include <ATen/autocast_mode.h>
 #include <torch/torch.h>
 
 #include <limits>
 
 #include "lockstep/lockstep.h"
+#include "lockstep/tests/support/autocast.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
 
@@ -15,23 +15,6 @@ namespace {
 namespace nn = torch::nn;
 
 MixedPrecisionPolicy in(at::ScalarType dtype) { return MixedPrecisionPolicy().param_dtype(dtype); }
-
-class Autocast {
- public:
-  explicit Autocast(c10::Device device) : type_(device.type()) {
-    at::autocast::set_autocast_dtype(type_, at::kBFloat16);
-    at::autocast::set_autocast_enabled(type_, true);
-  }
-  Autocast(const Autocast&) = delete;
-  Autocast& operator=(const Autocast&) = delete;
-  ~Autocast() {
-    at::autocast::set_autocast_enabled(type_, false);
-    at::autocast::clear_cache();
-  }
-
- private:
-  c10::DeviceType type_;
-};
 
 struct Mixed : nn::Module {
   at::Tensor forward(const at::Tensor& x) {
@@ -235,109 +218,6 @@ TEST(GradScaler, AllRanksSkipBackOffAndGrowTogetherEvenWhenJoined) {
     }
     EXPECT_EQ(scaler.get_scale().item<double>(), 1024);
     EXPECT_TRUE(is_close(model->weight, torch::full({32, 32}, -3)));
-  });
-}
-
-TEST(Recompute, ReplaysRandomNumbersAndAutocast) {
-  on_ranks(1, [](const World& world) {
-    nn::Sequential block(nn::Linear(8, 8), nn::Dropout(0.5), nn::Linear(8, 8));
-    block->to(world.device());
-    const auto run = [&](bool recomputes) {
-      torch::manual_seed(2);
-      block->zero_grad();
-      // The input needs no gradient, as below frozen layers.
-      at::Tensor y = torch::ones({4, 8}, world.device());
-      {
-        const Autocast autocast(world.device());
-        const auto forward = [&](const at::Tensor& x) { return block->forward(x); };
-        y = recomputes ? recompute(forward, y) : forward(y);
-      }
-      const at::Tensor between = torch::rand({}, world.device());
-      y.to(at::kFloat).square().sum().backward();
-      return torch::cat({block->parameters()[0].grad().flatten(), between.view({1}),
-                         torch::rand({1}, world.device())});
-    };
-    EXPECT_TRUE(is_close(run(true), run(false)));
-  });
-}
-
-// Its output depends on a buffer that it changes, as with a spectral norm.
-struct Stateful : nn::Module {
-  at::Tensor forward(const at::Tensor& x) {
-    const at::Tensor y = norm(linear(x)) * gain.clone();
-    gain.add_(1);
-    {
-      const torch::NoGradGuard no_grad;
-      calls.add_(1);
-    }
-    return y.clone().relu_();
-  }
-
-  nn::Linear linear = register_module("linear", nn::Linear(4, 4));
-  nn::BatchNorm1d norm = register_module("norm", nn::BatchNorm1d(4));
-  at::Tensor gain = register_buffer("gain", torch::ones({4}));
-  at::Tensor calls = register_parameter("calls", torch::zeros({}), /*requires_grad=*/false);
-};
-
-TEST(Recompute, WhatIsWrittenInPlaceChangesOnce) {
-  on_ranks(2, [](const World& world) {
-    torch::manual_seed(1);
-    Stateful plain;
-    plain.to(world.device());
-    torch::manual_seed(1);
-    Stateful model;
-    const ShardedModel sharded = fully_shard(model, world, ShardOptions().units_named("*"));
-    const at::Tensor x = torch::randn({8, 4}).to(world.device());
-    const auto once = [&](const at::Tensor& input) { return model.forward(input); };
-    const auto nested = [&](const at::Tensor& input) { return recompute(once, once(input)); };
-    const at::Tensor y = recompute(nested, recompute(once, x));
-    const at::Tensor expected = plain.forward(plain.forward(plain.forward(x)));
-    y.square().mean().backward();
-    expected.square().mean().backward();
-    EXPECT_TRUE(
-        is_close(sharded.full_gradient(model.linear->weight), plain.linear->weight.grad(), 1e-4));
-    for (std::size_t i = 0; i < plain.buffers().size(); ++i) {
-      EXPECT_TRUE(is_close(model.buffers()[i], plain.buffers()[i], 1e-6)) << i;
-    }
-    EXPECT_EQ(model.calls.clone().item<int>(), 3);
-  });
-}
-
-TEST(Recompute, ACacheThatIsFilledOnFirstUseStaysFilled) {
-  on_ranks(1, [](const World& /*world*/) {
-    const at::Tensor x = torch::ones({3}, torch::requires_grad());
-    const at::Tensor cache = torch::zeros({3});
-    bool is_filled = false;
-    const auto function = [&](const at::Tensor& input) {
-      if (!std::exchange(is_filled, true)) cache.fill_(2);
-      std::vector<float> scratch(3, 1);
-      return input * cache * torch::from_blob(scratch.data(), {3}).mul_(3).clone();
-    };
-    recompute(function, x).sum().backward();
-    EXPECT_TRUE(is_close(x.grad(), torch::full({3}, 6)));
-    EXPECT_TRUE(is_close(cache, torch::full({3}, 2)));
-  });
-}
-
-TEST(Recompute, KeepsNoActivationsAndTakesSeveralTensors) {
-  on_ranks(1, [](const World& /*world*/) {
-    const at::Tensor x = torch::ones({3}, torch::requires_grad());
-    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> activation;
-    const auto function = [&](const std::vector<at::Tensor>& inputs) {
-      EXPECT_FALSE(inputs[1].defined());
-      const at::Tensor hidden = inputs[0].exp();
-      activation = hidden.storage().getWeakStorageImpl();
-      return std::vector{hidden.sin(), inputs[0].argmax(), hidden * inputs[2]};
-    };
-    const std::vector<at::Tensor> outputs =
-        recompute(function, {x, at::Tensor(), torch::full({}, 2)});
-    EXPECT_TRUE(activation->expired());
-    EXPECT_THAT([&] { torch::autograd::grad({outputs[0].sum()}, {x}, {}, true); },
-                throws("plain backward"));
-    EXPECT_THAT([] { recompute([](const at::Tensor& t) { return t.add_(1); }, torch::ones({1})); },
-                throws("in place"));
-    outputs[2].sum().backward();
-    EXPECT_TRUE(is_close(x.grad(), x.exp() * 2));
   });
 }
 

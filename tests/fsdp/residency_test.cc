@@ -1,4 +1,4 @@
-#include "lockstep/fsdp/residency.h"
+#include "lockstep/fsdp/paging/residency.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

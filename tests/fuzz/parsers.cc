@@ -62,6 +62,15 @@ bool accepts(const std::function<void()>& parse) {
   }
 }
 
+std::vector<internal::StoredTensor> indexed_tensors(const std::filesystem::path& path) {
+  const internal::SafetensorsIndex index = internal::read_safetensors_index(path);
+  std::vector<internal::StoredTensor> found;
+  for (const auto& file : index.files()) {
+    for (const auto& tensor : internal::read_safetensors_header(file)) found.push_back(tensor);
+  }
+  return index.select(found);
+}
+
 void check_within_files(const std::vector<internal::StoredTensor>& tensors) {
   for (const internal::StoredTensor& tensor : tensors) {
     require(
@@ -78,9 +87,8 @@ bool parse_safetensors(std::string_view input) {
   const std::vector<std::string_view> parts = absl::StrSplit(input, absl::MaxSplits(kSeparator, 1));
   const fs::path file = store("a", parts.back());
   return accepts([&] {
-    check_within_files(parts.size() == 1
-                           ? internal::read_safetensors_header(file)
-                           : internal::read_safetensors_index(store("index", parts[0])));
+    check_within_files(parts.size() == 1 ? internal::read_safetensors_header(file)
+                                         : indexed_tensors(store("index", parts[0])));
   });
 }
 

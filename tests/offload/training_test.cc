@@ -1,7 +1,7 @@
 #include <torch/optim/adamw.h>
 
 #include "lockstep/collectives/init.h"
-#include "lockstep/fsdp/engine.h"
+#include "lockstep/fsdp/engine/engine.h"
 #include "lockstep/fsdp/model_access.h"
 #include "lockstep/tests/checkpoint/run.h"
 #include "lockstep/tests/support/scratch.h"
@@ -231,9 +231,10 @@ TEST_F(CpuOffload, GivesTheTransportNoHostMemory) {
     const World world = internal::init(InitOptions().device_type(c10::kCPU), [&](auto& backend) {
       backend.transport =
           std::make_unique<DeviceOnlyTransport>(std::move(backend.transport), offloaded);
-      backend.make_transport = [make = backend.make_transport](const std::vector<int>& ranks) {
+      backend.make_transport = [make = backend.make_transport](const std::vector<int>& ranks,
+                                                               const std::string& purpose) {
         EXPECT_EQ(ranks.size(), 1);
-        return make(ranks);
+        return make(ranks, purpose);
       };
     });
     TrainingRun run(world, wide, OptimizerKind::kAdamW,
@@ -241,10 +242,13 @@ TEST_F(CpuOffload, GivesTheTransportNoHostMemory) {
     internal::Engine& engine = *internal::ModelAccess::engine(run.twins.sharded);
     run.twins.model.loss({}).backward();
     const std::vector<int> all = internal::all_indices(engine.layout().parameter_count());
-    for (const auto& gradient : engine.gradients().of(all, engine.gradients().settle())) {
-      offloaded.push_back(gradient.sum.memory());
-      offloaded.push_back(engine.layout().shard_of(gradient.parameter).memory());
-    }
+    engine.step({.active = {}, .is_tally_complete = false}, all, /*update_rounds=*/false,
+                [&](auto gradients) {
+                  for (const internal::Gradient& gradient : gradients) {
+                    offloaded.push_back(gradient.sum.memory());
+                    offloaded.push_back(engine.layout().shard_of(gradient.parameter).memory());
+                  }
+                });
     EXPECT_EQ(offloaded.size(), 8);
     run.twins.model.loss({}).backward();
     EXPECT_GT(run.twins.sharded.clip_grad_norm_(0.1).item<double>(), 0.1);

@@ -4,9 +4,11 @@
 #include <torch/nn.h>
 
 #include "lockstep/examples/transformer/model/gpt2.h"
-#include "lockstep/fsdp/paged_storage.h"
+#include "lockstep/fsdp/libtorch/paged_storage.h"
+#include "lockstep/fsdp/options_access.h"
 #include "lockstep/fsdp/recompute.h"
 #include "lockstep/operators/fused.h"
+#include "lockstep/tests/support/cut_linear.h"
 
 namespace lockstep::testing {
 namespace {
@@ -79,6 +81,43 @@ at::Tensor gated_block(const at::Tensor& x, const at::Tensor& gain, const at::Te
                                     halves[1] * cos.unsqueeze(1) + halves[0] * sin.unsqueeze(1)},
                                    -1);
   return x + ((uses_gelu ? torch::gelu(both[0]) : torch::silu(both[0])) * up.flatten(2));
+}
+
+TestModel branching(bool frozen_tower, std::optional<CutModel> cut) {
+  const auto net = std::make_shared<Container>();
+  const at::Tensor gain = net->register_parameter("gain", torch::ones({kWidth}));
+  auto first = net->linear("first");
+  auto tower = net->linear("tower");
+  auto second = net->linear("second");
+  std::vector<nn::Linear> experts;
+  for (int i = 0; i < 4; ++i) experts.push_back(net->linear("expert" + std::to_string(i)));
+  const auto unit = net->child("heads");
+  std::vector<nn::Linear> heads{unit->linear("a"), unit->linear("b"), unit->linear("c")};
+  for (at::Tensor& parameter : tower->parameters()) parameter.set_requires_grad(!frozen_tower);
+  ShardOptions units = children();
+  if (cut) internal::OptionsAccess::cut(units, second->weight, cut->dimension);
+  if (cut && cut->dimension == 0) internal::OptionsAccess::cut(units, second->bias, 0);
+  const auto run_second = [=](const at::Tensor& x) {
+    return (cut ? cut_linear(x, second->weight, second->bias, kWidth, cut->dimension)
+                : at::linear(x, second->weight, second->bias))
+        .tanh();
+  };
+  return finish(net, units, [=](const Batch& batch, const Input& input) mutable {
+    const auto takes = [&](unsigned bit) { return (batch.path & bit) != 0; };
+    at::Tensor x = first(input({batch.items, kWidth}) * gain).tanh();
+    if (takes(path::kEarlyExit)) return x;
+    if (takes(path::kTower)) x = x + tower(x).tanh();
+    x = cut && cut->recomputes ? recompute(run_second, x) : run_second(x);
+    if (takes(path::kTowerAgain)) x = x + tower(x).tanh();
+    for (unsigned i = 0; i < experts.size(); ++i) {
+      if (takes(path::kFirstExpert << i)) x = x + experts[i](x).tanh();
+    }
+    at::Tensor y = x;
+    for (unsigned i = 0; i < heads.size(); ++i) {
+      if (takes(path::kHeadA << i)) y = y + heads[i](x);
+    }
+    return y;
+  });
 }
 
 }  // namespace
@@ -233,6 +272,8 @@ TestModel make_tied() {
 }
 
 TestModel make_fused(FusedModel kind) {
+  std::vector<std::string> kept;
+  if (kind.keeps_products) kept = {"matmul"};
   constexpr std::int64_t kClasses = 11;
   const auto net = std::make_shared<Container>();
   const at::Tensor bias = net->register_parameter("bias", torch::randn({kClasses}));
@@ -257,7 +298,9 @@ TestModel make_fused(FusedModel kind) {
     at::Tensor x =
         table.scalar_type() == at::kDouble ? torch::embedding(table, first) : table.index({first});
     for (const auto& block : blocks) {
-      x = kind.recomputes && internal::is_paged(table) ? lockstep::recompute(block, x) : block(x);
+      x = kind.recomputes && internal::is_paged(table)
+              ? lockstep::recompute(RecomputeOptions().keep(kept), block, x)
+              : block(x);
     }
     const at::Tensor target = tokens.narrow(1, 1, 3);
     const auto options =
@@ -273,33 +316,8 @@ TestModel make_fused(FusedModel kind) {
   return {net, loss, children()};
 }
 
-TestModel make_branching(bool frozen_tower) {
-  const auto net = std::make_shared<Container>();
-  const at::Tensor gain = net->register_parameter("gain", torch::ones({kWidth}));
-  auto first = net->linear("first");
-  auto tower = net->linear("tower");
-  auto second = net->linear("second");
-  std::vector<nn::Linear> experts;
-  for (int i = 0; i < 4; ++i) experts.push_back(net->linear("expert" + std::to_string(i)));
-  const auto unit = net->child("heads");
-  std::vector<nn::Linear> heads{unit->linear("a"), unit->linear("b"), unit->linear("c")};
-  for (at::Tensor& parameter : tower->parameters()) parameter.set_requires_grad(!frozen_tower);
-  return finish(net, children(), [=](const Batch& batch, const Input& input) mutable {
-    const auto takes = [&](unsigned bit) { return (batch.path & bit) != 0; };
-    at::Tensor x = first(input({batch.items, kWidth}) * gain).tanh();
-    if (takes(path::kEarlyExit)) return x;
-    if (takes(path::kTower)) x = x + tower(x).tanh();
-    x = second(x).tanh();
-    if (takes(path::kTowerAgain)) x = x + tower(x).tanh();
-    for (unsigned i = 0; i < experts.size(); ++i) {
-      if (takes(path::kFirstExpert << i)) x = x + experts[i](x).tanh();
-    }
-    at::Tensor y = x;
-    for (unsigned i = 0; i < heads.size(); ++i) {
-      if (takes(path::kHeadA << i)) y = y + heads[i](x);
-    }
-    return y;
-  });
-}
+TestModel make_branching(bool frozen_tower) { return branching(frozen_tower, std::nullopt); }
+
+TestModel make_cut(CutModel kind) { return branching(kind.frozen_tower, kind); }
 
 }  // namespace lockstep::testing

@@ -60,6 +60,7 @@ TestModel make_tied();
 
 struct FusedModel {
   bool recomputes = false;
+  bool keeps_products = false;    // While it recomputes.
   bool is_partly_frozen = false;  // The embedding, and so the head, and a norm's weight.
 };
 // Blocks "0" and "1" and a tied head, with all of the fused operators. While it is not sharded and
@@ -69,6 +70,14 @@ TestModel make_fused(FusedModel kind = {});
 // A trunk, then whichever of these `Batch::path` selects. Each expert is a unit, and so is the
 // tower. The heads share a unit.
 TestModel make_branching(bool frozen_tower = false);
+// The same, but its layer "second" is cut over a team along `dimension` of its weight.
+struct CutModel {
+  std::int64_t dimension = 0;
+  bool frozen_tower = false;
+  bool recomputes = false;  // That layer.
+};
+TestModel make_cut(CutModel kind = {});
+
 namespace path {
 inline constexpr unsigned kHeadA = 1, kHeadB = 2, kHeadC = 4;
 inline constexpr unsigned kFirstExpert = 8;  // And the next three bits.

@@ -15,7 +15,7 @@
 #include <iterator>
 #include <thread>
 
-#include "lockstep/collectives/control/socket.h"
+#include "lockstep/collectives/network/socket.h"
 
 namespace lockstep::testing {
 namespace {

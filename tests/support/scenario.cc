@@ -189,6 +189,15 @@ void expect_same_weights(const TestModel& actual, const TestModel& expected, dou
   }
 }
 
+void expect_same_whole_weights(const ShardedModel& actual, const TestModel& expected,
+                               double tolerance) {
+  const std::vector<at::Tensor> wanted = unique(expected.parameters());
+  const std::vector<at::Tensor> parameters = actual.parameters();
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    EXPECT_TRUE(is_close(actual.full_parameter(parameters.at(i)), wanted[i], tolerance)) << i;
+  }
+}
+
 Trained expect_parity(const World& world, const Scenario& scenario) {
   auto [plain, model, sharded] = make_twins(world, scenario.model, [&](ShardOptions& options) {
     if (scenario.replicas > 1)
@@ -198,6 +207,10 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
           MixedPrecisionPolicy().param_dtype(scenario.compute_dtype).reduce_dtype(at::kDouble));
     }
     if (scenario.configure) scenario.configure(options);
+    if (scenario.team_size == 1) return;
+    const int replicas = options.strategy() == Strategy::kDdp ? world.size() / scenario.team_size
+                                                              : scenario.replicas;
+    options.mesh(Mesh(world, {{"replicate", replicas}, {"shard"}, {"tensor", scenario.team_size}}));
   });
   const at::Tensor start = plain.parameters().front().detach().clone();
   const ReferenceRun reference = run_reference(scenario, plain);
@@ -211,7 +224,7 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
   for (std::size_t epoch = 0; epoch < scenario.epochs.size(); ++epoch) {
     Join join(world,
               JoinOptions().divide_by_initial_world_size(scenario.divisor == Divisor::kWorldSize));
-    const RankEpoch& windows = scenario.epochs[epoch].at(world.rank());
+    const RankEpoch& windows = scenario.epochs[epoch].at(world.rank() / scenario.team_size);
     for (std::size_t step = 0; step < windows.size(); ++step) {
       optimizer.zero_grad();
       bool visited = false;
@@ -245,18 +258,23 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
     join.finish();
   }
   EXPECT_EQ(optimizer.step_count(), reference.steps);
-  expect_same_weights(model, plain, scenario.tolerance);
+  if (scenario.team_size == 1) {
+    expect_same_weights(model, plain, scenario.tolerance);
+  } else {
+    expect_same_whole_weights(sharded, plain, scenario.tolerance);
+  }
   return {std::move(model), std::move(sharded)};
 }
 
 void expect_parity_on_ranks(Scenario scenario) {
-  on_ranks(static_cast<int>(scenario.epochs.front().size()), [&](const World& world) {
-    for (const OptimizerKind kind : {OptimizerKind::kSgd, OptimizerKind::kAdamW}) {
-      SCOPED_TRACE(kind == OptimizerKind::kSgd ? "SGD" : "AdamW");
-      scenario.optimizer = kind;
-      expect_parity(world, scenario);
-    }
-  });
+  on_ranks(static_cast<int>(scenario.epochs.front().size()) * scenario.team_size,
+           [&](const World& world) {
+             for (const OptimizerKind kind : {OptimizerKind::kSgd, OptimizerKind::kAdamW}) {
+               SCOPED_TRACE(kind == OptimizerKind::kSgd ? "SGD" : "AdamW");
+               scenario.optimizer = kind;
+               expect_parity(world, scenario);
+             }
+           });
 }
 
 }  // namespace lockstep::testing

@@ -16,7 +16,7 @@ namespace lockstep::testing {
 
 using Window = std::vector<Batch>;      // One rank's micro-batches for one step.
 using RankEpoch = std::vector<Window>;  // A rank joins after its last window.
-using Epoch = std::vector<RankEpoch>;   // By rank.
+using Epoch = std::vector<RankEpoch>;   // By team.
 
 // `steps[r]` windows for rank r, each of `micro_batches` batches of 1 to 4 items.
 Epoch make_epoch(const std::vector<int>& steps, int micro_batches = 1, std::uint64_t seed = 1);
@@ -35,6 +35,7 @@ struct Scenario {
   bool sync_last_only = false;  // Of a window's backwards.
   bool all_reduce_last_only = false;
   int replicas = 1;
+  int team_size = 1;  // Consecutive ranks. More than one needs a model that is cut.
   // The reference computes gradients on a copy in this dtype. Both sides sum them in double.
   std::optional<at::ScalarType> compute_dtype{};
   double tolerance = 1e-9;
@@ -71,5 +72,9 @@ Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
                          const std::optional<std::vector<at::Tensor>>& parameters = {});
 void expect_same_weights(const TestModel& actual, const TestModel& expected,
                          double tolerance = 1e-9);
+
+// The same, for a model whose module has only boxes of some of them.
+void expect_same_whole_weights(const ShardedModel& actual, const TestModel& expected,
+                               double tolerance = 1e-9);
 
 }  // namespace lockstep::testing

@@ -41,7 +41,7 @@ struct Access {
   std::size_t end;
 
   std::string describe() const {
-    constexpr std::array kNames{"compute", "gather", "reduce", "fetch", "store"};
+    constexpr std::array kNames{"compute", "gather", "reduce", "fetch", "store", "team"};
     return c10::str("'", label, "' on the ", kNames[index(stream)], " stream (",
                     writes ? "writes" : "reads", " from byte ", begin, ")");
   }

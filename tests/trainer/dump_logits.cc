@@ -17,8 +17,8 @@ int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 3, "usage: dump_logits FOLDER OUTPUT");
   const transformer::ModelConfig config = transformer::find_model_config(argv[1]);
   auto model = transformer::LanguageModel::build(
-      config, {.strategy = lockstep::Strategy::kZero3, .fused = true}, at::kFloat,
-      lockstep::init());
+      config, {.strategy = lockstep::Strategy::kZero3, .fused = true}, at::kFloat, lockstep::init(),
+      /*will_be_loaded=*/true);
   model.load_pretrained(config);
   const at::Tensor tokens = torch::randint(config.vocab_size(), {3, config.positions()}, at::kLong);
   const std::vector<char> bytes =

@@ -25,7 +25,7 @@ def editor_arguments(arguments: list[str], output_base: Path) -> Iterator[str]:
 def main() -> None:
     output_base = Path(sys.argv[1])
     checkout = Path.cwd()
-    # Makes "lockstep/fsdp/engine.h" and "lockstep/testing.h" resolve.
+    # Makes "lockstep/fsdp/engine/engine.h" and "lockstep/testing.h" resolve.
     includes = []
     for name, folder in [("library", checkout), ("harness", checkout / "tests/harness")]:
         link = output_base / "editor" / name / "lockstep"

@@ -11,10 +11,10 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "lockstep/collectives/control/addresses.h"
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/launch/placement.h"
+#include "lockstep/collectives/network/addresses.h"
 #include "lockstep/kernels/cpu_loops.h"
 #include "lockstep/tools/cli/cores.h"
 #include "lockstep/tools/cli/posix.h"

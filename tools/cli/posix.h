@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "lockstep/collectives/control/file_descriptor.h"
+#include "lockstep/collectives/network/file_descriptor.h"
 
 namespace lockstep::internal::cli {
 

@@ -55,6 +55,8 @@ def targets_in(build_file: Path) -> Iterator[Target]:
 
 
 def abseil_target(header: Path) -> str:
+    if header.stem == "thread_annotations":
+        return "@abseil-cpp//absl/base:core_headers"
     if header.stem == "usage_config":
         return "@abseil-cpp//absl/flags:config"
     is_lumped = header.parent.name in ("strings", "time") and header.stem != "str_format"

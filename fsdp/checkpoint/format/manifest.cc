@@ -120,14 +120,4 @@ void check_bytes(const fs::path& path, const FileRecord& record, std::int64_t be
   }
 }
 
-void BlockChecker::check(const fs::path& path, const FileRecord& record) {
-  check_size(path, record);
-  std::optional<File> file;
-  for (std::int64_t block = 0; block < std::ssize(record.checksums); ++block) {
-    if (blocks_seen_++ % shares_ != share_) continue;
-    if (!file) file = File::open_to_read(path);
-    check_block(*file, record, block);
-  }
-}
-
 }  // namespace lockstep::internal

@@ -43,16 +43,4 @@ void check_size(const std::filesystem::path& path, const FileRecord& record);
 void check_bytes(const std::filesystem::path& path, const FileRecord& record, std::int64_t begin,
                  std::int64_t end);
 
-// Checks the blocks of files. Several can share the work: each is shown all files in one order.
-class BlockChecker {
- public:
-  BlockChecker(int share, int shares) : share_(share), shares_(shares) {}
-  void check(const std::filesystem::path& path, const FileRecord& record);
-
- private:
-  int share_;
-  int shares_;
-  std::int64_t blocks_seen_ = 0;
-};
-
 }  // namespace lockstep::internal

@@ -133,25 +133,36 @@ std::vector<StoredTensor> read_safetensors_header(const fs::path& path) {
   return tensors;
 }
 
-std::vector<StoredTensor> read_safetensors_index(const fs::path& path) {
-  const JsonFile index(path, read_file(path, kMaxJsonBytes));
-  const json& map = index.object(index.root(), "weight_map");
-  std::map<std::string, std::vector<std::string>> names_by_file;
+SafetensorsIndex read_safetensors_index(const fs::path& path) {
+  const JsonFile text(path, read_file(path, kMaxJsonBytes));
+  const json& map = text.object(text.root(), "weight_map");
+  SafetensorsIndex index{path};
   for (const auto& item : map.items()) {
-    const std::string& file = index.text(map, item.key());
-    index.require_inside(file);
-    names_by_file[file].push_back(item.key());
+    const std::string& file = text.text(map, item.key());
+    text.require_inside(file);
+    index.names_by_file[path.parent_path() / file].push_back(item.key());
   }
+  return index;
+}
+
+std::vector<fs::path> SafetensorsIndex::files() const {
+  std::vector<fs::path> files;
+  for (const auto& [file, names] : names_by_file) files.push_back(file);
+  return files;
+}
+
+std::vector<StoredTensor> SafetensorsIndex::select(const std::vector<StoredTensor>& found) const {
+  std::map<std::pair<fs::path, std::string>, const StoredTensor*> by_place;
+  for (const StoredTensor& tensor : found) by_place[{tensor.file, tensor.name}] = &tensor;
   std::vector<StoredTensor> tensors;
   for (const auto& [file, names] : names_by_file) {
-    std::vector<StoredTensor> held = read_safetensors_header(path.parent_path() / file);
-    std::ranges::sort(held, {}, &StoredTensor::name);
     for (const std::string& name : names) {
-      const auto found = std::ranges::lower_bound(held, name, {}, &StoredTensor::name);
-      if (found == held.end() || found->name != name) {
-        index.fail(absl::StrCat("it places tensor '", name, "' in '", file, "', which lacks it"));
+      const StoredTensor* tensor = by_place[{file, name}];
+      if (tensor == nullptr) {
+        fail_damaged(path, absl::StrCat("it places tensor '", name, "' in '",
+                                        file.filename().string(), "', which lacks it"));
       }
-      tensors.push_back(*found);
+      tensors.push_back(*tensor);
     }
   }
   return tensors;

@@ -31,8 +31,16 @@ struct StoredTensor : TensorInfo {
 
 // Throws unless the header describes exactly the rest of the file.
 std::vector<StoredTensor> read_safetensors_header(const std::filesystem::path& path);
-// The tensors that an index lists. Throws unless the files that it names hold them.
-std::vector<StoredTensor> read_safetensors_index(const std::filesystem::path& path);
+struct SafetensorsIndex {
+  std::filesystem::path path;
+  std::map<std::filesystem::path, std::vector<std::string>> names_by_file{};
+
+  std::vector<std::filesystem::path> files() const;
+  // Those of all the files' tensors that it lists. Throws unless each is where it says.
+  std::vector<StoredTensor> select(const std::vector<StoredTensor>& found) const;
+};
+
+SafetensorsIndex read_safetensors_index(const std::filesystem::path& path);
 
 // All that comes before the first of `tensors`, which follow in this order.
 std::string safetensors_header(const std::vector<TensorInfo>& tensors);

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <string>
+#include <vector>
+
+#include "lockstep/collectives/mesh.h"
+
+namespace lockstep::internal {
+
+// The dimensions of a mesh along which ranks work on one batch, and so form a team.
+inline constexpr std::array kTeamDimensions{"pipeline", "context", "tensor"};
+
+// A dimension of a mesh, as any rank sees it.
+class Axis {
+ public:
+  Axis() = default;
+  Axis(const Mesh& mesh, const std::string& name)
+      : size_(mesh.size(name)), stride_(mesh.stride(name)) {}
+
+  int size() const { return size_; }
+  int coordinate(int rank) const { return rank / stride_ % size_; }
+  // The rank that differs from `rank` only in having this coordinate.
+  int moved(int rank, int to) const { return rank + ((to - coordinate(rank)) * stride_); }
+
+ private:
+  int size_ = 1;
+  int stride_ = 1;
+};
+
+// The ranks that differ from `rank` along these axes alone, the last axis running fastest.
+inline std::vector<int> ranks_along(int rank, std::initializer_list<Axis> axes) {
+  std::vector<int> ranks{rank};
+  for (const Axis& axis : axes) {
+    std::vector<int> spread;
+    for (const int each : ranks) {
+      for (int i = 0; i < axis.size(); ++i) spread.push_back(axis.moved(each, i));
+    }
+    ranks = spread;
+  }
+  return ranks;
+}
+
+}  // namespace lockstep::internal

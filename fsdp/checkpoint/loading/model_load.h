@@ -1,0 +1,41 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "lockstep/fsdp/checkpoint/loading/tensor_store.h"
+#include "lockstep/fsdp/checkpoint/weights.h"
+#include "lockstep/fsdp/engine/model_state.h"
+
+namespace lockstep::internal {
+
+// The loading of one model, in two stages, so that all that can be refused is before any change.
+class ModelLoad {
+ public:
+  // Pairs stored tensors with the model's. Throws if they do not fit. Not collective.
+  ModelLoad(ModelState& model, const TensorStore& store, const WeightOptions& options);
+
+  const WeightReport& report() const { return report_; }
+  // Throws if a tied tensor is stored twice with different values, in this rank's share of it.
+  void check_ties() const;
+  // For the body of a meeting.
+  void apply() const;
+
+ private:
+  struct Pair {
+    at::Tensor target;
+    const StoredTensor* source;
+    bool transposed;
+  };
+
+  // Collective.
+  at::Tensor read_on_every_rank(const Pair& pair) const;
+
+  ModelState& model_;
+  const TensorStore& store_;
+  std::vector<Pair> pairs_;
+  std::vector<std::pair<Pair, Pair>> ties_;
+  WeightReport report_;
+};
+
+}  // namespace lockstep::internal

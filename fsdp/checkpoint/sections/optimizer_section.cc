@@ -1,0 +1,169 @@
+#include "lockstep/fsdp/checkpoint/sections/optimizer_section.h"
+
+#include <ATen/ops/scalar_tensor.h>
+#include <map>
+#include <optional>
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "lockstep/fsdp/checkpoint/loading/shard_reader.h"
+#include "lockstep/fsdp/optim/hyperparameters.h"
+
+namespace lockstep::internal {
+namespace {
+
+std::string state_prefix(const std::string& prefix, const Parameter& parameter) {
+  return absl::StrCat(prefix, "state/", parameter.name, "/");
+}
+
+// A group's parameters, sorted, a line each.
+std::string members_of(const ShardedOptimizer& optimizer, std::size_t group) {
+  const Layout& layout = optimizer.context().layout;
+  std::set<std::string> names;
+  for (const at::Tensor& tensor : optimizer.groups()[group].params()) {
+    names.insert(layout.parameters[layout.index_of(tensor, "the optimizer")].name);
+  }
+  return absl::StrJoin(names, "\n");
+}
+
+void collect_optimizer(const std::string& prefix, ShardedOptimizer& optimizer, Contents& contents) {
+  ShardedOptimizer::Groups& groups = optimizer.groups();
+  contents.shared.push_back(
+      {prefix + "kind", tensor_of_bytes(optimizer_kind(groups[0].options()))});
+  contents.shared.push_back(
+      {prefix + "step_count", at::scalar_tensor(optimizer.step_count(), at::kLong)});
+  for (std::size_t i = 0; i < groups.size(); ++i) {
+    const std::string group = absl::StrCat(prefix, "groups/", i, "/");
+    contents.shared.push_back({group + "parameters", tensor_of_bytes(members_of(optimizer, i))});
+    const std::vector<std::string> names = hyperparameter_names(groups[i].options());
+    const std::vector<double> values = read_hyperparameters(groups[i].options());
+    for (std::size_t j = 0; j < names.size(); ++j) {
+      contents.shared.push_back({group + names[j], at::scalar_tensor(values[j], at::kDouble)});
+    }
+  }
+  ModelContext& context = optimizer.context();
+  for (const int parameter : optimizer.parameters()) {
+    const std::string own = state_prefix(prefix, context.layout.parameters[parameter]);
+    const UpdateRule::State state = optimizer.state(parameter);
+    if (state.step)
+      contents.shared.push_back({own + "step", at::scalar_tensor(*state.step, at::kLong)});
+    for (const auto& [moment, owned] : state.moments) {
+      contents.sharded.push_back({own + moment, false, &context, parameter, owned});
+    }
+  }
+}
+
+std::vector<std::vector<double>> stored_options(const std::string& prefix,
+                                                const ShardedOptimizer& optimizer,
+                                                const TensorStore& store) {
+  ShardedOptimizer::Groups& groups = optimizer.groups();
+  const std::string stored_kind = bytes_of(store.read_whole(store.require(prefix + "kind")));
+  std::size_t count = 0;
+  while (store.find(absl::StrCat(prefix, "groups/", count, "/lr")) != nullptr) ++count;
+  const std::string kind = optimizer_kind(groups[0].options());
+  if (stored_kind != kind || count != groups.size()) {
+    throw Error(absl::StrCat("'", store.path().string(), "' holds the state of ", stored_kind,
+                             " with ", count, " groups, which does not fit ", kind, " with ",
+                             groups.size()));
+  }
+  std::vector<std::vector<double>> options;
+  for (std::size_t i = 0; i < count; ++i) {
+    const std::string group = absl::StrCat(prefix, "groups/", i, "/");
+    if (bytes_of(store.read_whole(store.require(group + "parameters"))) !=
+        members_of(optimizer, i)) {
+      throw Error(absl::StrCat("'", store.path().string(), "' has other parameters in group ", i,
+                               " of its optimizer"));
+    }
+    std::vector<double>& values = options.emplace_back(read_hyperparameters(groups[i].options()));
+    const std::vector<std::string> names = hyperparameter_names(groups[i].options());
+    for (std::size_t j = 0; j < names.size(); ++j) {
+      if (store.find(group + names[j]) == nullptr) continue;
+      values[j] = store.read_whole(store.require(group + names[j], {}, at::kDouble)).item<double>();
+    }
+  }
+  return options;
+}
+
+struct StoredState {
+  int parameter;
+  std::optional<std::int64_t> step{};
+  std::map<std::string, const StoredTensor*> moments{};
+};
+
+std::int64_t read_count(const TensorStore& store, const std::string& name) {
+  return store.read_whole(store.require(name, {}, at::kLong)).item<std::int64_t>();
+}
+
+StoredState stored_state(const std::string& prefix, const Layout& layout, int parameter,
+                         const TensorStore& store) {
+  StoredState state{parameter};
+  const std::string own = state_prefix(prefix, layout.parameters[parameter]);
+  for (auto item = store.tensors().lower_bound(own);
+       item != store.tensors().end() && item->first.starts_with(own); ++item) {
+    const std::string field = item->first.substr(own.size());
+    if (field == "step") {
+      state.step = read_count(store, item->first);
+    } else {
+      state.moments[field] = &store.require(item->first, layout.parameters[parameter].whole_shape,
+                                            layout.flat_of(parameter).master_dtype);
+    }
+  }
+  return state;
+}
+
+// Collective.
+void restore_states(ShardedOptimizer& optimizer, const std::vector<StoredState>& stored,
+                    const TensorStore& store) {
+  ModelContext& context = optimizer.context();
+  Offloader& offloader = *context.offloader;
+  ShardReader reader(context, store);
+  std::vector<UpdateRule::State> states;
+  for (const auto& [parameter, step, moments] : stored) {
+    optimizer.set_state(parameter, {});  // Its memory is free before more is taken.
+    UpdateRule::State& state = states.emplace_back(UpdateRule::State{step});
+    const Slab shard = context.layout.shard_of(parameter);
+    for (const auto& [name, tensor] : moments) {
+      state.moments[name] =
+          offloader.allocate(offloader.tiers().state, shard.numel(), shard.dtype());
+      reader.add(*tensor, /*transposed=*/false, parameter, state.moments[name]);
+    }
+  }
+  reader.read_all();
+  for (std::size_t i = 0; i < stored.size(); ++i)
+    optimizer.set_state(stored[i].parameter, std::move(states[i]));
+}
+
+Section::Restore prepare_optimizer(const std::string& prefix, ShardedOptimizer& optimizer,
+                                   const OpenCheckpoint& open) {
+  const TensorStore& store = open.store;
+  auto options = stored_options(prefix, optimizer, store);
+  if (open.keep_hyperparameters) options.clear();
+  const std::int64_t step_count = read_count(store, prefix + "step_count");
+  std::vector<StoredState> states;
+  for (const int parameter : optimizer.parameters()) {
+    states.push_back(stored_state(prefix, optimizer.context().layout, parameter, store));
+  }
+  return [=, &optimizer, &store] {
+    optimizer.set_step_count(step_count);
+    for (std::size_t i = 0; i < options.size(); ++i) {
+      write_hyperparameters(optimizer.groups()[i].options(), options[i]);
+    }
+    restore_states(optimizer, states, store);
+  };
+}
+
+}  // namespace
+
+Section optimizer_section(const std::string& name, ShardedOptimizer& optimizer) {
+  const std::string prefix = absl::StrCat("optimizer/", name, "/");
+  return {
+      [prefix, &optimizer](Contents& contents) { collect_optimizer(prefix, optimizer, contents); },
+      [prefix, &optimizer](const OpenCheckpoint& open) {
+        return prepare_optimizer(prefix, optimizer, open);
+      }};
+}
+
+}  // namespace lockstep::internal

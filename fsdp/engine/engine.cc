@@ -1,0 +1,292 @@
+#include "lockstep/fsdp/engine/engine.h"
+
+#include <algorithm>
+#include <exception>
+#include <set>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/network/wire.h"
+#include "lockstep/collectives/world_access.h"
+#include "lockstep/fsdp/engine/summary.h"
+#include "lockstep/offload/host_cache.h"
+
+namespace lockstep::internal {
+namespace {
+
+// The engine is served until every rank's has gone.
+struct Handle {
+  explicit Handle(World world) : world(std::move(world)) {}
+  Handle(const Handle&) = delete;
+  Handle& operator=(const Handle&) = delete;
+  ~Handle() {
+    Runtime& runtime = WorldAccess::runtime(world);
+    const Runtime::Lock lock(runtime);
+    if (engine) runtime.sequencer().release(id);
+    engine.reset();
+  }
+
+  World world;
+  std::shared_ptr<Engine> engine;
+  ParticipantId id = 0;
+};
+
+// Fails the world, naming the first difference, unless every rank has rank 0's lines.
+void require_same(Runtime& runtime, const char* mistake, const std::vector<std::string>& mine) {
+  Channel& channel = runtime.channel();
+  const auto first = decode<std::vector<std::string>>(
+      channel.any(runtime.rank() == 0 ? encode(mine) : "", "fully_shard"));
+  const auto [theirs, ours] = std::ranges::mismatch(first, mine);
+  std::string difference;
+  if (theirs != first.end() || ours != mine.end()) {
+    difference = absl::StrCat("ranks ", mistake, ": rank 0 has ",
+                              theirs == first.end() ? "nothing more" : *theirs, " where rank ",
+                              runtime.rank(), " has ", ours == mine.end() ? "nothing more" : *ours);
+  }
+  difference = channel.any(difference, "fully_shard");
+  if (!difference.empty()) runtime.monitor().raise(difference);
+}
+
+}  // namespace
+
+std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
+                                       const ShardOptions& options, CallSite site) {
+  Runtime& runtime = WorldAccess::runtime(world);
+  const Settings settings(options, plan, world);
+  const auto handle = std::make_shared<Handle>(world);
+  const Runtime::Lock lock = runtime.enter();
+  std::shared_ptr<Engine> result;
+  runtime.sequencer().meet_to_create("fully_shard()", site, [&] {
+    require_same(runtime, "built different models", internal::describe(plan));
+    require_same(runtime, "chose different options", settings.describe(plan));
+    handle->engine = std::make_shared<Engine>(runtime, plan, settings);
+    handle->id = handle->engine->context_.id = runtime.sequencer().add(handle->engine);
+    result = std::shared_ptr<Engine>(handle, handle->engine.get());
+    result->take_over(result);
+  });
+  if (options.cache_host_memory() && runtime.device().is_cpu()) install_host_cache();
+  return result;
+}
+
+Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
+    : context_(runtime, plan, settings),
+      local_tensors_(runtime, plan),
+      state_{context_, shards_, local_tensors_, plan.names} {}
+
+Engine::~Engine() {
+  try {
+    // The memory goes back to an allocator that knows of the compute stream alone.
+    for (const Stream stream : kSideStreams) {
+      context_.streams.follow(Stream::kCompute, stream, Edge::kBufferFreed);
+    }
+    // Host memory goes back to the system, which knows of no stream.
+    if (context_.settings.tiers.state != Tier::kDevice) context_.streams.drain();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
+    // The world has failed, and its collectives have been aborted.
+  }
+}
+
+Ledger::All Engine::all_ledgers() const {
+  Ledger::All ledgers;
+  for (const auto& [id, participant] : runtime().sequencer().participants()) {
+    if (auto* engine = dynamic_cast<Engine*>(participant.get())) ledgers[id] = &engine->ledger_;
+  }
+  return ledgers;
+}
+
+void Engine::take_over(const std::shared_ptr<Engine>& handle) {
+  const std::shared_ptr<PagedModel> paged(handle, &paged_);
+  placeholders_ = std::make_unique<Placeholders>(layout(), paged, runtime().device());
+  paged_.placeholders = placeholders_.get();
+  shards_.take_from_module(paged);
+  local_tensors_.start();
+  tracker_.tap_parameters(handle);
+  placeholders_->take_cleared();
+}
+
+std::string Engine::summary() const { return summarize(context_); }
+
+ShardStats Engine::stats() const {
+  ShardStats stats = context_.counters;
+  for (const Flat& flat : layout().flats) {
+    stats.parameter_bytes += flat.shard.bytes();
+    stats.rounded_bytes += flat.rounded_shard.bytes();
+  }
+  stats.gradient_bytes = sums_.bytes();
+  stats.resharded_bytes = pager_.resharded_bytes();
+  stats.gathered_bytes = pager_.resident_bytes();
+  stats.unreduced_bytes = staging_.unreduced_bytes();
+  stats.buffer_bytes = context_.pool.allocated_bytes();
+  stats.swap_bytes = context_.offloader->swap_bytes();
+  stats.staging_bytes = context_.offloader->staging_bytes();
+  return stats;
+}
+
+void Engine::begin_weighted_backward(double weight) {
+  runtime().sequencer().catch_up();
+  if (context_.team.size() > 1) {
+    runtime().sequencer().note_for_team(encode(weight),
+                                        absl::StrCat("a backward of weight ", weight));
+  }
+  ledger_.begin_weighted_backward(weight);
+}
+
+void Engine::zero_grad(const std::vector<int>& parameters, CallSite site) {
+  meet(zero_grad_of(parameters), site);
+}
+
+void Engine::sync_gradients(CallSite site) {
+  meet(context_.meeting(Call::kSync, "sync_gradients()"), site);
+}
+
+at::Tensor Engine::clip_grad_norm(const std::vector<int>& parameters, double max_norm,
+                                  CallSite site) {
+  return meet(
+      context_.meeting(Call::kClip,
+                       absl::StrCat("clip_grad_norm_(", describe(parameters), ", ", max_norm, ")"),
+                       abbreviate(parameters), max_norm),
+      site);
+}
+
+at::Tensor Engine::full_gradient(int parameter, CallSite site) {
+  return meet(
+      context_.meeting(Call::kGradient,
+                       absl::StrCat("full_gradient('", layout().parameters[parameter].name, "')"),
+                       parameter),
+      site);
+}
+
+void Engine::set_divide_factor(std::optional<double> factor, CallSite site) {
+  meet(context_.meeting(
+           Call::kDivide,
+           absl::StrCat("set_gradient_divide_factor(", factor ? absl::StrCat(*factor) : "", ")"),
+           factor.value_or(0)),
+       site);
+}
+
+bool Engine::step(const Attendance& attendance, const std::vector<int>& parameters,
+                  bool update_rounds, Update update) {
+  shards_.check_changeable();
+  const std::vector<Ledger::Share> shares = gradients_.complete(attendance);
+  const bool skipped = std::ranges::all_of(parameters, [&](int i) { return shares[i].weightless; });
+  const std::vector<Gradient> ready = gradients_.of(parameters, shares);
+  Uses uses;
+  std::set<int> changed_flats;
+  for (const Gradient& gradient : ready) {
+    const Flat& flat = layout().flat_of(gradient.parameter);
+    uses.writes.insert(uses.writes.end(),
+                       {gradient.sum.use(), flat.shard.use(), flat.sent_shard().use()});
+    changed_flats.insert(layout().parameters[gradient.parameter].flat);
+    // A graph from before the step must refuse to run backward, as it does in plain libtorch.
+    layout().parameters[gradient.parameter].tensor.unsafeGetTensorImpl()->bump_version();
+  }
+  if (update_rounds) changed_flats.clear();
+  shards_.change("step", uses, {changed_flats.begin(), changed_flats.end()},
+                 [&] { update(ready); });
+  gradients_.clear(parameters);
+  // Backwards that did not reach another optimizer's parameters must not dilute a later one that
+  // does.
+  std::vector<int> unreached = all_indices(layout().parameter_count());
+  std::erase_if(unreached, [&](int i) { return shares[i].reached; });
+  ledger_.clear(unreached);
+  local_tensors_.note_step();
+  age_host_cache();
+  return !skipped;
+}
+
+void Engine::attend(const Meeting& meeting, const Attendance& attendance) {
+  perform(meeting, attendance);
+}
+
+void Engine::serve(const Request& request) {
+  const int subject = static_cast<int>(request.subject);
+  switch (static_cast<Action>(request.action)) {
+    case Action::kGather:
+      pager_.serve(subject);
+      break;
+    case Action::kReduce:
+      reducer_.serve(subject, Reducer::Reach::kEveryRank);
+      break;
+    case Action::kReduceWithinReplica:
+      reducer_.serve(subject, Reducer::Reach::kThisReplica);
+      break;
+    case Action::kCopyMaster:
+      shards_.serve_copy(subject);
+      break;
+  }
+}
+
+std::string Engine::describe(const Request& request) const {
+  const auto action = static_cast<Action>(request.action);
+  if (action == Action::kGather) {
+    return "a gather of " + layout().units.at(request.subject).name;
+  }
+  if (action == Action::kCopyMaster) {
+    return absl::StrCat("a copy of '", layout().parameters.at(request.subject).name, "'");
+  }
+  return "a reduce of " + layout().units[layout().flats.at(request.subject).unit].name;
+}
+
+void Engine::catch_up() {
+  const std::vector<int> cleared = placeholders_->take_cleared();
+  if (!cleared.empty()) meet(zero_grad_of(cleared), kUnknownSite);
+}
+
+void Engine::end_join(int last_joiner) { local_tensors_.unify_buffers(last_joiner); }
+
+Meeting Engine::zero_grad_of(const std::vector<int>& parameters) const {
+  return context_.meeting(Call::kZeroGrad, absl::StrCat("zero_grad(", describe(parameters), ")"),
+                          abbreviate(parameters));
+}
+
+std::vector<int> Engine::abbreviate(const std::vector<int>& parameters) const {
+  return parameters.size() == layout().parameters.size() ? std::vector<int>() : parameters;
+}
+
+std::vector<int> Engine::expand(std::vector<int> parameters) const {
+  return parameters.empty() ? all_indices(layout().parameter_count()) : std::move(parameters);
+}
+
+std::string Engine::describe(const std::vector<int>& parameters) const {
+  if (abbreviate(parameters).empty()) return "all parameters";
+  return absl::StrCat("'", layout().parameters[parameters.front()].name, "' and ",
+                      parameters.size() - 1, " more");
+}
+
+at::Tensor Engine::meet(const Meeting& meeting, CallSite site) {
+  at::Tensor result;
+  runtime().sequencer().meet(
+      meeting, site, [&](const Attendance& attendance) { result = perform(meeting, attendance); },
+      [this] { return tally(); });
+  return result;
+}
+
+at::Tensor Engine::perform(const Meeting& meeting, const Attendance& attendance) {
+  WireReader arguments(meeting.arguments);
+  switch (static_cast<Call>(meeting.kind)) {
+    case Call::kZeroGrad:
+      gradients_.clear(expand(arguments.next<std::vector<int>>()));
+      break;
+    case Call::kSync:
+      gradients_.complete(attendance);
+      break;
+    case Call::kClip: {
+      const std::vector<int> parameters = expand(arguments.next<std::vector<int>>());
+      return gradients_.clip(attendance, parameters, arguments.next<double>());
+    }
+    case Call::kGradient:
+      return gradients_.whole(attendance, arguments.next<int>());
+    case Call::kDivide: {
+      const auto factor = arguments.next<double>();
+      gradients_.set_divide_factor(factor > 0 ? std::optional(factor) : std::nullopt);
+      break;
+    }
+    case Call::kRead:
+    case Call::kWrite:
+      shards_.attend(meeting, attendance);
+      break;
+  }
+  return {};
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "lockstep/collectives/world.h"
+#include "lockstep/fsdp/engine/model_state.h"
+#include "lockstep/fsdp/engine/paged_model.h"
+#include "lockstep/fsdp/gradients/gradients.h"
+#include "lockstep/fsdp/shard_options.h"
+
+namespace lockstep::internal {
+
+// One sharded model on one rank: it owns the parts, and conducts the meetings about gradients. Each
+// meeting's work is a function that active and joined ranks both run.
+//
+// The sequencer owns the engine, since its shards must be served for as long as any rank uses the
+// model. What create() returns is this rank's *handle*: it keeps the world alive, and parameters
+// and autograd refer to it weakly.
+class Engine final : public Participant {
+ public:
+  // Collective.
+  static std::shared_ptr<Engine> create(const World& world, const UnitPlan& plan,
+                                        const ShardOptions& options, CallSite site);
+
+  Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine() override;
+
+  Runtime& runtime() const { return context_.runtime; }
+  const Layout& layout() const { return context_.layout; }
+  const PagedModel& paged() const { return paged_; }
+  ModelState& state() { return state_; }
+  std::string summary() const;
+  ShardStats stats() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+
+  // These bracket ShardedModel::backward.
+  void begin_weighted_backward(double weight) ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  void end_weighted_backward() ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock) {
+    ledger_.end_weighted_backward();
+  }
+
+  // Meetings.
+  void zero_grad(const std::vector<int>& parameters, CallSite site)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  void sync_gradients(CallSite site) ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  at::Tensor clip_grad_norm(const std::vector<int>& parameters, double max_norm, CallSite site)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  at::Tensor full_gradient(int parameter, CallSite site)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  void set_divide_factor(std::optional<double> factor, CallSite site)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+
+  // For others' meetings: what an active rank brings, and then two things that the body can do.
+  Tally tally() const { return gradients_.tally(); }
+
+  // Lets `update` change the shards of those `parameters` that have a gradient, and clears their
+  // gradients. Returns false if the step was skipped for want of weight. With `update_rounds`, it
+  // is `update` that keeps the rounded shards in step.
+  using Update = absl::FunctionRef<void(std::span<const Gradient>)>;
+  bool step(const Attendance& attendance, const std::vector<int>& parameters, bool update_rounds,
+            Update update);
+
+  // See Gradients::unscale.
+  at::Tensor unscale(const Attendance& attendance, const std::vector<int>& parameters,
+                     const at::Tensor& loss_scale) {
+    return gradients_.unscale(attendance, parameters, loss_scale);
+  }
+
+  void attend(const Meeting& meeting, const Attendance& attendance) override;
+  void serve(const Request& request) override;
+  std::string describe(const Request& request) const override;
+  void catch_up() override;
+  void end_join(int last_joiner) override;
+
+ private:
+  Ledger::All all_ledgers() const;
+  void take_over(const std::shared_ptr<Engine>& handle);
+
+  // No list stands for all parameters, which keeps the usual meeting small.
+  std::vector<int> abbreviate(const std::vector<int>& parameters) const;
+  std::vector<int> expand(std::vector<int> parameters) const;
+  std::string describe(const std::vector<int>& parameters) const;
+
+  Meeting zero_grad_of(const std::vector<int>& parameters) const;
+
+  // Meets, and returns the result of the meeting's work.
+  at::Tensor meet(const Meeting& meeting, CallSite site);
+  at::Tensor perform(const Meeting& meeting, const Attendance& attendance);
+
+  ModelContext context_;
+  LocalTensors local_tensors_;
+  Pager pager_{context_};
+  Shards shards_{context_, pager_};
+  Staging staging_{context_};
+  Sums sums_{context_};
+  Reducer reducer_{context_, staging_, sums_};
+  Ledger ledger_{context_.layout.parameter_count(), [this] { return all_ledgers(); }};
+  Gradients gradients_{context_, staging_, sums_, reducer_, ledger_};
+  BackwardTracker tracker_{context_, pager_,  staging_,
+                           reducer_, ledger_, [this] { local_tensors_.note_backward(); }};
+  std::unique_ptr<Placeholders> placeholders_;
+  PagedModel paged_{context_.runtime, context_.layout, context_.settings, &context_.team,
+                    &pager_,          &tracker_,       &shards_};
+  ModelState state_;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "lockstep/fsdp/engine/shards.h"
+#include "lockstep/fsdp/gradients/backward_tracker.h"
+#include "lockstep/fsdp/gradients/placeholders.h"
+#include "lockstep/fsdp/paging/pager.h"
+
+namespace lockstep::internal {
+
+// What an operator on a sharded parameter may touch. A PagedStorage leads here. The references do
+// not change, and can be read without a Lock.
+struct PagedModel {
+  Runtime& runtime;
+  const Layout& layout;
+  const Settings& settings;
+  Team* const team ABSL_PT_GUARDED_BY(runtime_lock);
+  Pager* const pager ABSL_PT_GUARDED_BY(runtime_lock);
+  BackwardTracker* const tracker ABSL_PT_GUARDED_BY(runtime_lock);
+  Shards* const shards ABSL_PT_GUARDED_BY(runtime_lock);
+  Placeholders* placeholders ABSL_PT_GUARDED_BY(runtime_lock) = nullptr;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,150 @@
+#include "lockstep/fsdp/gradients/gradients.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <limits>
+
+#include <algorithm>
+#include "lockstep/fsdp/transfer/assemble.h"
+
+namespace lockstep::internal {
+namespace {
+
+// As in torch::nn::utils::clip_grad_norm_.
+constexpr double kClipEpsilon = 1e-6;
+
+}  // namespace
+
+std::vector<double> Gradients::counts() const {
+  std::vector<double> counts = ledger_.counts();
+  for (int flat = 0; flat < context_.layout.flat_count(); ++flat)
+    counts.push_back(staging_.has_unreduced(flat) ? 1 : 0);
+  if (!context_.settings.leads_team()) std::ranges::fill(counts, 0);
+  return counts;
+}
+
+Tally Gradients::tally() const { return Tally(counts()); }
+
+std::vector<Ledger::Share> Gradients::complete(const Attendance& attendance) {
+  const int flats = context_.layout.flat_count();
+  const std::vector<double> own = counts();
+  const std::vector<double> totals =
+      attendance.is_tally_complete
+          ? attendance.tally.values(own.size())
+          : context_.runtime.channel().sum(own, "the end of a gradient's accumulation");
+  const std::size_t ledger_size = totals.size() - flats;
+  for (int flat = flats - 1; flat >= 0; --flat) {
+    if (totals[ledger_size + flat] > 0) reducer_.reduce(flat, Reducer::Reach::kEveryRank);
+    reducer_.sum_replicas(flat);
+  }
+  reducer_.await();
+
+  std::optional<double> divisor = divide_factor_;
+  const std::optional<JoinRules>& join = context_.runtime.sequencer().join();
+  if (!divisor && join && join->divide_by_initial_world_size)
+    divisor = context_.settings.team_count();
+  return ledger_.shares(std::span(totals).first(ledger_size), divisor);
+}
+
+std::vector<Gradient> Gradients::of(const std::vector<int>& parameters,
+                                    const std::vector<Ledger::Share>& shares) const {
+  std::vector<Gradient> found;
+  for (const int parameter : parameters) {
+    if (const std::optional<double> scale = shares[parameter].scale) {
+      found.push_back(sums_.gradient(parameter, *scale));
+    }
+  }
+  return found;
+}
+
+at::Tensor Gradients::clip(const Attendance& attendance, const std::vector<int>& parameters,
+                           double max_norm) {
+  const std::vector<Gradient> found = of(parameters, complete(attendance));
+  at::Tensor length = norm(found);
+  scale(found, length.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1),
+        length.isfinite());
+  return length;
+}
+
+at::Tensor Gradients::unscale(const Attendance& attendance, const std::vector<int>& parameters,
+                              const at::Tensor& loss_scale) {
+  const std::vector<Gradient> found = of(parameters, complete(attendance));
+  const at::Tensor overflows = total("overflow", found, [](auto parts, c10::Device device) {
+    std::vector<at::Tensor> values;
+    for (const kernels::ScaledTensor& part : parts) values.push_back(part.values);
+    return kernels::any_non_finite(values, device).to(at::kDouble);
+  });
+  sum_over_copy("overflow", overflows);
+  scale(found, loss_scale.reciprocal(), overflows.eq(0));
+  return overflows.gt(0);
+}
+
+at::Tensor Gradients::whole(const Attendance& attendance, int parameter) {
+  const std::vector<Gradient> found = of({parameter}, complete(attendance));
+  if (found.empty()) return {};
+  at::Tensor values = assemble(context_, parameter, found[0].sum);
+  values.mul_(found[0].scale);
+  if (found[0].factor.defined()) values.mul_(found[0].factor);
+  return values;
+}
+
+void Gradients::clear(const std::vector<int>& parameters) {
+  staging_.clear(parameters);
+  sums_.clear(parameters, [this] { reducer_.await(); });
+  ledger_.clear(parameters);
+  if (const std::vector<double> flags = ledger_.gradient_flags(); !flags.empty()) {
+    ledger_.withdraw_from_unreached(context_.runtime.channel().sum(flags, "clearing gradients"));
+  }
+}
+
+at::Tensor Gradients::norm(std::span<const Gradient> gradients) {
+  const c10::Device device = context_.runtime.device();
+  const at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(device));
+  for_each_factor(gradients, [&](std::span<const Gradient> run) {
+    const at::Tensor part = total("norm", run, kernels::squared_norm);
+    squares.add_(run[0].factor.defined() ? part.mul(run[0].factor.square()) : part);
+  });
+  sum_over_copy("norm", squares);
+  return squares.sqrt();
+}
+
+at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradients,
+                            Measure measure) {
+  Offloader& offloader = *context_.offloader;
+  std::vector<Job> jobs;
+  std::vector<double> scales;
+  Uses uses;
+  for (const Gradient& gradient : gradients) {
+    // Teammates have the same gradient for what is not cut.
+    if (!context_.settings.leads_team() &&
+        !context_.layout.parameters[gradient.parameter].cut_dimension)
+      continue;
+    scales.push_back(gradient.scale);
+    jobs.push_back({{gradient.sum, Access::kRead}});
+    uses.reads.push_back(gradient.sum.use());
+  }
+  const at::Tensor sum = at::zeros({}, at::dtype(at::kDouble).device(offloader.home()));
+  context_.streams.run(Stream::kCompute, label, uses, [&] {
+    offloader.sweep(jobs, [&](std::span<const Chunk> chunks) {
+      std::vector<kernels::ScaledTensor> parts;
+      for (const Chunk& chunk : chunks) parts.push_back({chunk.tensors[0], scales[chunk.job]});
+      sum.add_(measure(parts, offloader.home()));
+    });
+  });
+  return sum.to(context_.runtime.device());
+}
+
+// Replicas hold the same sums, so they need not be asked.
+void Gradients::sum_over_copy(const char* label, const at::Tensor& values) {
+  context_.runtime.communicate(label, values,
+                               [&group = context_.copy_group, values](Stream stream) {
+                                 group.all_reduce(stream, values.view(-1), ReduceOp::kSum);
+                               });
+}
+
+void Gradients::scale(std::span<const Gradient> gradients, const at::Tensor& factor,
+                      const at::Tensor& valid) {
+  sums_.multiply(gradients, factor.where(valid, std::numeric_limits<double>::quiet_NaN()));
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,190 @@
+#include "lockstep/fsdp/gradients/reducer.h"
+
+#include <bit>
+#include <utility>
+
+#include "lockstep/fsdp/layout/group_view.h"
+#include "lockstep/kernels/kernels.h"
+
+namespace lockstep::internal {
+namespace {
+
+// The work of one reduce, on the reduce stream.
+struct Reduction {
+  Transport& shards;
+  Transport* replicas;  // Null if they are left for later.
+  CustomCollective reduce_scatter;
+  CustomCollective hook;
+  double headroom;
+
+  void run(const at::Tensor& whole) const {
+    if (headroom != 1) kernels::cast(whole, whole, 1 / headroom);
+    const GroupView group(shards, Stream::kReduce);
+    if (reduce_scatter) {
+      reduce_scatter(whole, group);
+    } else {
+      group.reduce_scatter(whole);
+    }
+    const at::Tensor mine = shards.part(whole, shards.rank());
+    if (hook) hook(mine, group);
+    if (replicas != nullptr) replicas->all_reduce(Stream::kReduce, mine, ReduceOp::kSum);
+  }
+};
+
+// What fp16 gradients are divided by on their way, so that no sum of finite ones overflows. A power
+// of two rounds nothing.
+double headroom(const Flat& flat, int ranks) {
+  return flat.reduce_dtype == at::kHalf ? std::bit_ceil(static_cast<unsigned>(ranks)) : 1;
+}
+
+}  // namespace
+
+void Reducer::request_reduce(int flat, Reach reach) {
+  if (!can_lend(flat)) staging_.stage_to_send(flat);
+  if (context_.replica_group.size() == 1) reach = Reach::kEveryRank;
+  const Action action = reach == Reach::kEveryRank ? Action::kReduce : Action::kReduceWithinReplica;
+  const int unit = context_.layout.flats[flat].unit;
+  context_.runtime.sequencer().request(context_.request(action, flat, unit, Direction::kBackward),
+                                       [&] { reduce(flat, reach); });
+}
+
+void Reducer::reduce(int flat, Reach reach) {
+  if (can_lend(flat)) {
+    lend(flat, staging_.take_fragments(flat));
+  } else if (staging_.has_unreduced(flat)) {
+    launch(flat, staging_.take_buffer(flat), reach);
+  } else {
+    serve(flat, reach);
+  }
+}
+
+void Reducer::serve(int flat, Reach reach) {
+  if (takes_fragments(flat)) {
+    lend(flat, {});
+  } else {
+    launch(flat, staging_.zeros(flat), reach);
+  }
+}
+
+void Reducer::sum_replicas(int flat) {
+  if (sums_.covers(flat) != Covers::kThisReplica) return;
+  const Slab& sum = sums_.open_to_replicas(flat);
+  const auto all_reduce = [&replicas = context_.replica_group](const at::Tensor& values) {
+    return [&replicas, values] { replicas.all_reduce(Stream::kReduce, values, ReduceOp::kSum); };
+  };
+  Streams& streams = context_.streams;
+  if (sum.tier() == Tier::kDevice) {
+    streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+    streams.run(Stream::kReduce, "sum replicas", {.writes = {sum.use()}}, all_reduce(sum.memory()));
+    reduced_ = streams.record(Stream::kReduce);
+    return;
+  }
+  // The transport takes only the device's memory.
+  await();
+  const at::Tensor values = context_.pool.acquire(sum.numel(), sum.dtype(), Stream::kCompute);
+  streams.run(Stream::kCompute, "load sum", {.reads = {sum.use()}, .writes = {values}},
+              [&] { context_.offloader->load(Stream::kCompute, values, sum); });
+  run_into_sum("sum replicas", values, all_reduce(values), values, sum, 1, /*adds=*/false);
+}
+
+void Reducer::await() {
+  context_.streams.wait(Stream::kCompute, reduced_, Edge::kReduced);
+  retire_in_flight();
+  recall_lent();
+}
+
+void Reducer::recall_lent() {
+  if (lent_.empty()) return;
+  context_.streams.wait(Stream::kCompute, lent_until_, Edge::kReduced);
+  lent_.clear();
+}
+
+bool Reducer::takes_fragments(int flat) const {
+  const Flat& shape = context_.layout.flats[flat];
+  return context_.shard_group.sums_fragments() && context_.replica_group.size() == 1 &&
+         last_stream() == Stream::kReduce && shape.reduce_dtype == shape.master_dtype &&
+         headroom(shape, context_.settings.team_count()) == 1 &&
+         !context_.settings.reduce_scatter && !context_.settings.reduce_hook;
+}
+
+void Reducer::lend(int index, FragmentedGradients gradients) {
+  const bool adds = sums_.covers(index) != Covers::kNothing;
+  const Slab& sum = sums_.open(index, Covers::kEveryRank);
+  count(index);
+  Streams& streams = context_.streams;
+  streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+  streams.run(Stream::kReduce, "reduce", {.reads = gradients.memory, .writes = {sum.use()}},
+              [&group = context_.shard_group, gradients, into = sum.memory(), adds] {
+                group.sum_fragments(Stream::kReduce, gradients.fragments, into, adds);
+              });
+  retire_in_flight();
+  reduced_ = streams.record(Stream::kReduce);
+  // Waiting for the one before keeps backward from piling up gradients.
+  recall_lent();
+  lent_ = std::move(gradients.memory);
+  lent_until_ = reduced_;
+}
+
+void Reducer::count(int index) {
+  const Flat& flat = context_.layout.flats[index];
+  ++context_.counters.reduces;
+  context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
+}
+
+void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
+  const Flat& flat = context_.layout.flats[index];
+  const Covers before = sums_.covers(index);
+  // If the sum already has gradients that other replicas lack, these join them, and the all-reduce
+  // of the whole sum comes afterwards.
+  const bool sums_replicas = reach == Reach::kEveryRank && before != Covers::kThisReplica;
+  const Slab& sum = sums_.open(index, sums_replicas ? Covers::kEveryRank : Covers::kThisReplica);
+  count(index);
+  // That later all-reduce would count what every replica has already once per replica. So the first
+  // replica keeps it, and the others start again from these gradients.
+  const bool forgets =
+      before == Covers::kEveryRank && !sums_replicas && context_.replica_group.rank() > 0;
+  const Reduction reduction{.shards = context_.shard_group,
+                            .replicas = sums_replicas ? &context_.replica_group : nullptr,
+                            .reduce_scatter = context_.settings.reduce_scatter,
+                            .hook = context_.settings.reduce_hook,
+                            .headroom = headroom(flat, context_.settings.team_count())};
+  run_into_sum(
+      "reduce", whole, [reduction, whole] { reduction.run(whole); },
+      context_.shard_group.part(whole, context_.shard_group.rank()), sum, reduction.headroom,
+      /*adds=*/before != Covers::kNothing && !forgets);
+  if (reach == Reach::kEveryRank) sum_replicas(index);
+}
+
+void Reducer::run_into_sum(const char* label, const at::Tensor& buffer, Streams::Task reduce,
+                           const at::Tensor& result, const Slab& sum, double scale, bool adds) {
+  Streams& streams = context_.streams;
+  const Stream last = last_stream();
+  const auto store = [=, offloader = context_.offloader] {
+    offloader->store(last, sum, result, scale, adds);
+  };
+  streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
+  if (last == Stream::kReduce) {
+    streams.run(last, label, {.writes = {buffer, sum.use()}}, [reduce = std::move(reduce), store] {
+      reduce();
+      store();
+    });
+  } else {
+    streams.run(Stream::kReduce, label, {.writes = {buffer}}, std::move(reduce));
+    streams.follow(last, Stream::kReduce, Edge::kStoreReady);
+    streams.run(last, "store", {.reads = {result}, .writes = {sum.use()}}, store);
+  }
+  retire_in_flight();
+  in_flight_ = buffer;
+  reduced_ = streams.record(last);
+}
+
+Stream Reducer::last_stream() const {
+  return context_.settings.tiers.shards == Tier::kDevice ? Stream::kReduce : Stream::kStore;
+}
+
+void Reducer::retire_in_flight() {
+  if (!in_flight_.defined()) return;
+  context_.pool.release(std::exchange(in_flight_, {}), last_stream(), reduced_);
+}
+
+}  // namespace lockstep::internal

@@ -1,0 +1,183 @@
+#include "lockstep/fsdp/layout/layout.h"
+
+#include <c10/util/strides.h>
+
+#include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+#include <numeric>
+#include <utility>
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/error.h"
+
+namespace lockstep::internal {
+namespace {
+
+// What CUDA's allocator would give each parameter, and what fast kernels therefore assume.
+constexpr std::int64_t kAlignmentBytes = 256;
+
+std::int64_t round_up(std::int64_t value, std::int64_t step) {
+  return (value + step - 1) / step * step;
+}
+
+std::int64_t alignment(const Flat& flat) {
+  // In a file, no two parameters share a page, so that each can be read and written directly.
+  const std::int64_t bytes = flat.tier == Tier::kFile ? kIoAlignment : kAlignmentBytes;
+  const std::size_t narrowest =
+      std::min(c10::elementSize(flat.compute_dtype), c10::elementSize(flat.master_dtype));
+  return bytes / static_cast<std::int64_t>(narrowest);
+}
+
+std::vector<std::int64_t> row_major_strides(at::IntArrayRef shape) {
+  const auto strides = c10::contiguous_strides(shape);
+  return {strides.begin(), strides.end()};
+}
+
+Range slice_for(int member, int members, std::int64_t size) {
+  return {size * member / members, size * (member + 1) / members};
+}
+
+// A parameter that is not cut keeps a memory format such as channels-last.
+Parameter shapes_of(const NamedTensor& named, const Settings& settings) {
+  const at::Tensor& tensor = named.tensor;
+  Parameter parameter;
+  parameter.name = named.name;
+  parameter.tensor = tensor;
+  parameter.whole_shape = parameter.box_shape = tensor.sizes().vec();
+  parameter.cut_dimension = settings.cut_dimension(tensor);
+  if (const auto& cut = parameter.cut_dimension) {
+    parameter.box_shape[*cut] = slice_for(settings.tensor.coordinate(settings.rank),
+                                          settings.tensor.size(), tensor.size(*cut))
+                                    .size();
+  }
+  const bool keeps_strides = !parameter.cut_dimension && tensor.is_non_overlapping_and_dense();
+  parameter.whole_strides =
+      keeps_strides ? tensor.strides().vec() : row_major_strides(tensor.sizes());
+  parameter.box_strides =
+      keeps_strides ? parameter.whole_strides : row_major_strides(parameter.box_shape);
+  return parameter;
+}
+
+std::int64_t size_of(const Parameter& parameter, const Box& box) {
+  return box.count_before(parameter.whole_size());
+}
+
+Flat flat_for(const at::Tensor& tensor, int unit, const MixedPrecisionPolicy& policy) {
+  const at::ScalarType own = tensor.scalar_type();
+  Flat flat{unit, own, own, own, tensor.requires_grad()};
+  if (!tensor.is_floating_point()) return flat;
+  flat.compute_dtype = policy.param_dtype().value_or(own);
+  flat.reduce_dtype = policy.reduce_dtype().value_or(at_least_float(flat.compute_dtype));
+  // Updates smaller than half precision can resolve would otherwise be lost.
+  if (flat.trainable && at::isReducedFloatingType(own)) flat.master_dtype = at::kFloat;
+  return flat;
+}
+
+bool can_share(const Flat& a, const Flat& b) {
+  return a.compute_dtype == b.compute_dtype && a.master_dtype == b.master_dtype &&
+         a.reduce_dtype == b.reduce_dtype && a.trainable == b.trainable;
+}
+
+}  // namespace
+
+std::vector<int> all_indices(int count) {
+  std::vector<int> indices(count);
+  std::iota(indices.begin(), indices.end(), 0);
+  return indices;
+}
+
+std::int64_t Parameter::whole_size() const { return c10::multiply_integers(whole_shape); }
+
+bool Parameter::is_row_major() const { return cut_dimension || tensor.is_contiguous(); }
+
+Box Parameter::box(int member, int members) const {
+  if (!cut_dimension || whole_size() == 0) return {};
+  const std::int64_t size = whole_shape[*cut_dimension];
+  const std::int64_t stride = whole_strides[*cut_dimension];
+  const Range slice = slice_for(member, members, size);
+  return {size * stride, {slice.begin * stride, slice.end * stride}};
+}
+
+at::Tensor Parameter::elements_of(const at::Tensor& whole) const {
+  if (whole.strides().equals(whole_strides)) return whole.as_strided({whole.numel()}, {1});
+  at::Tensor elements = at::empty({whole.numel()}, whole.options());
+  in_whole_shape(elements).copy_(whole);
+  return elements;
+}
+
+Layout::Layout(const UnitPlan& plan, const Settings& settings)
+    : parameters(plan.parameters.size()),
+      shard_axis_(settings.shard),
+      tensor_axis_(settings.tensor) {
+  for (int i = 0; i < parameter_count(); ++i) {
+    indices_[plan.parameters[i].unsafeGetTensorImpl()] = i;
+  }
+  for (const auto& [path, members] : plan.units) {
+    const MixedPrecisionPolicy& policy = settings.units[units.size()].precision;
+    units.push_back({path, path.empty() ? "the root unit" : absl::StrCat("unit '", path, "'")});
+    for (const NamedTensor& parameter : members) add_to_unit(parameter, policy, settings);
+  }
+  const std::int64_t shard_count = shard_axis_.size();
+  const int shard_rank = shard_axis_.coordinate(settings.rank);
+  for (Flat& flat : flats) {
+    flat.numel = round_up(std::max<std::int64_t>(flat.numel, 1), alignment(flat) * shard_count);
+    const std::int64_t share = flat.numel / shard_count;
+    flat.owned = {share * shard_rank, share * (shard_rank + 1)};
+    if (!flat.is_its_own_shard()) units[flat.unit].bytes += flat.bytes(flat.compute_dtype);
+  }
+}
+
+std::optional<int> Layout::find(const at::Tensor& tensor) const {
+  const auto found = indices_.find(tensor.unsafeGetTensorImpl());
+  return found == indices_.end() ? std::nullopt : std::optional(found->second);
+}
+
+int Layout::index_of(const at::Tensor& tensor, const char* user) const {
+  if (const std::optional<int> index = find(tensor)) return *index;
+  throw Error(absl::StrCat(user, " was given a tensor that is no parameter of this sharded model"));
+}
+
+int Layout::parameter_at(int flat, std::int64_t element) const {
+  const std::vector<int>& members = flats[flat].parameters;
+  const auto found = std::ranges::partition_point(
+      members, [&](int member) { return parameters[member].slot.end <= element; });
+  return found == members.end() ? members.back() : *found;
+}
+
+Part Layout::part_of(int parameter, int rank) const {
+  const Parameter& whole = parameters[parameter];
+  const Box box = whole.box(tensor_axis_.coordinate(rank), tensor_axis_.size());
+  const std::int64_t share = flat_of(parameter).owned.size();
+  const std::int64_t begin = (share * shard_axis_.coordinate(rank)) - whole.range.begin;
+  return Part::of(box, Range{begin, begin + share}.within({0, size_of(whole, box)}));
+}
+
+int Layout::unit_at(const std::string& path) const {
+  const auto found = std::ranges::find(units, path, &Unit::path);
+  if (found == units.end()) throw Error(absl::StrCat("there is no unit at '", path, "'"));
+  return static_cast<int>(found - units.begin());
+}
+
+void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy,
+                         const Settings& settings) {
+  Unit& unit = units.back();
+  Flat wanted = flat_for(parameter.tensor, unit_count() - 1, policy);
+  wanted.tier = settings.tiers.shards;
+  auto place = std::ranges::find_if(unit.flats, [&](int i) { return can_share(flats[i], wanted); });
+  if (place == unit.flats.end()) {
+    place = unit.flats.insert(place, flat_count());
+    flats.push_back(wanted);
+  }
+  Flat& flat = flats[*place];
+  const std::int64_t begin = round_up(flat.numel, alignment(flat));
+  const int index = indices_.at(parameter.tensor.unsafeGetTensorImpl());
+  flat.parameters.push_back(index);
+  Parameter& added = parameters[index] = shapes_of(parameter, settings);
+  added.flat = *place;
+  added.range = {begin, begin + c10::multiply_integers(added.box_shape)};
+  // The last member's box is never smaller than another's.
+  added.slot = {begin,
+                begin + size_of(added, added.box(tensor_axis_.size() - 1, tensor_axis_.size()))};
+  flat.numel = added.slot.end;
+}
+
+}  // namespace lockstep::internal

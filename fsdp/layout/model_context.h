@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+
+#include <memory>
+#include <string>
+#include "absl/strings/str_cat.h"
+#include "lockstep/collectives/error.h"
+#include "lockstep/collectives/runtime.h"
+#include "lockstep/collectives/team.h"
+#include "lockstep/fsdp/layout/direction.h"
+#include "lockstep/fsdp/layout/layout.h"
+#include "lockstep/fsdp/shard_stats.h"
+#include "lockstep/offload/buffer_pool.h"
+
+namespace lockstep::internal {
+
+// A model's requests, and what each one's subject is.
+enum class Action : std::uint8_t {
+  kGather,               // A unit.
+  kReduce,               // A flat's gradients.
+  kReduceWithinReplica,  // The same, leaving the sum over replicas for later.
+  kCopyMaster,           // One parameter's master values.
+};
+
+// A model's meetings.
+enum class Call : std::uint8_t { kZeroGrad, kSync, kClip, kGradient, kDivide, kRead, kWrite };
+
+// What the parts of one model's engine have in common. All of them need the runtime's Lock.
+struct ModelContext {
+  // Collective.
+  ModelContext(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
+      : runtime(runtime),
+        streams(runtime.streams()),
+        settings(settings),
+        shard_group(runtime.group(ranks_along(runtime.rank(), {settings.shard}))),
+        replica_group(runtime.group(ranks_along(runtime.rank(), {settings.replicate}))),
+        copy_ranks(ranks_along(runtime.rank(), {settings.shard, settings.tensor})),
+        copy_group(runtime.group(copy_ranks)),
+        team(runtime, ranks_along(runtime.rank(), {settings.tensor})),
+        layout(plan, settings),
+        pool(streams, runtime.device()),
+        offloader(std::make_shared<Offloader>(settings.tiers, streams, runtime.device())) {}
+
+  // A request about `subject`, which belongs to `unit`. Forward comes before backward, then the
+  // earlier model, then the unit that is reached first.
+  Request request(Action action, int subject, int unit, Direction direction) const {
+    const int position = direction == Direction::kForward ? unit : layout.unit_count() - 1 - unit;
+    return {.phase = static_cast<std::uint32_t>(direction),
+            .owner = id,
+            .position = static_cast<std::uint32_t>(position),
+            .action = static_cast<std::uint32_t>(action),
+            .subject = static_cast<std::uint32_t>(subject)};
+  }
+
+  template <typename... Arguments>
+  Meeting meeting(Call call, const std::string& description, const Arguments&... arguments) const {
+    return Meeting::of(id, call, absl::StrCat(description, " on model #", id), arguments...);
+  }
+
+  // Call it before anything that reads the shards.
+  void require_values() const {
+    if (!awaits_load) return;
+    throw Error(
+        "this model was built by lockstep::deferred_load, and has no weights until load_weights or "
+        "a "
+        "Checkpointer has loaded it. For fresh weights, build it with lockstep::deferred_init");
+  }
+
+  Runtime& runtime;
+  Streams& streams;
+  Settings settings;
+  Transport& shard_group;    // They have one flat between them.
+  Transport& replica_group;  // They have the same shard.
+  // They have one copy of the model between them: the shard groups of all of a team's members.
+  std::vector<int> copy_ranks;
+  Transport& copy_group;
+  Team team;
+  Layout layout;
+  BufferPool pool;
+  std::shared_ptr<Offloader> offloader;  // Streams' tasks share it.
+  ParticipantId id = 0;
+  ShardStats counters;
+  bool awaits_load = false;
+};
+
+}  // namespace lockstep::internal

@@ -1,0 +1,179 @@
+#include "lockstep/fsdp/layout/settings.h"
+
+#include <algorithm>
+#include <array>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "lockstep/fsdp/options_access.h"
+
+namespace lockstep::internal {
+namespace {
+
+constexpr const char* kShard = "shard";
+constexpr const char* kReplicate = "replicate";
+constexpr const char* kTensor = "tensor";
+
+std::string name_of(Strategy strategy) {
+  constexpr std::array kNames{"ZeRO-3", "ZeRO-2", "ZeRO-1", "DDP"};
+  return kNames.at(static_cast<std::size_t>(strategy));
+}
+
+void require_zero3(Strategy strategy, const char* option) {
+  if (strategy == Strategy::kZero3) return;
+  throw Error(absl::StrCat(option, " contradicts the strategy ", name_of(strategy),
+                           ", which keeps parameters gathered"));
+}
+
+Mesh mesh_of(const ShardOptions& options, const World& world) {
+  const bool ddp = options.strategy() == Strategy::kDdp;
+  if (!options.mesh()) return {world, {{ddp ? kReplicate : kShard}}};
+  // Rebuilt, in case it was made for another world.
+  Mesh mesh(world, options.mesh()->dimensions());
+  for (const Mesh::Dimension& dimension : mesh.dimensions()) {
+    if (dimension.name == kShard || dimension.name == kReplicate) continue;
+    if (dimension.name == kTensor && !OptionsAccess::cuts(options).empty()) continue;
+    throw Error(absl::StrCat("fully_shard knows the mesh dimensions 'shard' and 'replicate', not '",
+                             dimension.name, "'"));
+  }
+  if (ddp && mesh.size(kShard) > 1) {
+    throw Error(
+        "the strategy DDP shards nothing, which contradicts a mesh with a 'shard' dimension");
+  }
+  return mesh;
+}
+
+void check_dtype(const char* name, std::optional<at::ScalarType> dtype) {
+  constexpr std::array kSupported{at::kDouble, at::kFloat, at::kBFloat16, at::kHalf};
+  if (!dtype || std::ranges::count(kSupported, *dtype) > 0) return;
+  throw Error(c10::str("MixedPrecisionPolicy::", name,
+                       " must be Double, Float, BFloat16 or Half, not ", *dtype));
+}
+
+UnitOptions options_for(const std::string& path, const ShardOptions& options) {
+  UnitOptions unit;
+  unit.mixed_precision(options.mixed_precision());
+  if (!path.empty()) {
+    unit.reshard_after_forward(options.reshard_after_forward())
+        .reshard_group_size(options.reshard_group_size());
+  }
+  for (const auto& [pattern, own] : OptionsAccess::overrides(options)) {
+    if (!path_matches(pattern, path)) continue;
+    if (own.mixed_precision()) unit.mixed_precision(own.mixed_precision());
+    // The two say one thing between them, so they are replaced together.
+    if (own.reshard_after_forward() || own.reshard_group_size()) {
+      unit.reshard_after_forward(own.reshard_after_forward())
+          .reshard_group_size(own.reshard_group_size());
+    }
+  }
+  return unit;
+}
+
+void check_resharding(Strategy strategy, std::optional<bool> reshard, std::optional<int> group_size,
+                      int shards) {
+  if (reshard == true) require_zero3(strategy, "reshard_after_forward(true)");
+  if (!group_size) return;
+  require_zero3(strategy, "reshard_group_size");
+  if (reshard == false) throw Error("reshard_group_size contradicts reshard_after_forward(false)");
+  if (*group_size < 1 || shards % *group_size != 0) {
+    throw Error(absl::StrCat("reshard_group_size is ", *group_size, ", which does not divide the ",
+                             shards, " ranks that the model is sharded over"));
+  }
+}
+
+UnitSettings resolve(const UnitOptions& unit, bool is_root, Strategy strategy, const Mesh& mesh) {
+  UnitSettings settings{*unit.mixed_precision()};
+  check_dtype("param_dtype", settings.precision.param_dtype());
+  check_dtype("reduce_dtype", settings.precision.reduce_dtype());
+  check_dtype("output_dtype", settings.precision.output_dtype());
+  const std::optional<int> size = unit.reshard_group_size();
+  check_resharding(strategy, unit.reshard_after_forward(), size, mesh.size(kShard));
+  // The root is used at both ends of a pass.
+  settings.kept = strategy != Strategy::kZero3 ||
+                  !unit.reshard_after_forward().value_or(size.has_value() || !is_root);
+  if (size && *size < mesh.size(kShard)) {
+    const std::vector<int> all = mesh.ranks(kShard);
+    const auto first = all.begin() + (mesh.coordinate(kShard) / *size * *size);
+    settings.reshard_ranks.assign(first, first + *size);
+  }
+  return settings;
+}
+
+std::string name_of(std::optional<at::ScalarType> dtype) {
+  return dtype ? c10::toString(*dtype) : "unchanged";
+}
+
+}  // namespace
+
+Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World& world)
+    : strategy(chosen.strategy()),
+      tiers(chosen.offload()),
+      rank(world.rank()),
+      gather_budget_bytes(chosen.gather_budget_bytes()),
+      all_gather(chosen.custom_all_gather()),
+      reduce_scatter(chosen.custom_reduce_scatter()),
+      reduce_hook(chosen.reduce_hook()) {
+  const Mesh mesh = mesh_of(chosen, world);
+  replicate = {mesh, kReplicate};
+  shard = {mesh, kShard};
+  tensor = {mesh, kTensor};
+  for (const auto& [parameter, dimension] : OptionsAccess::cuts(chosen)) {
+    TORCH_INTERNAL_ASSERT(dimension >= 0 && dimension < parameter.dim());
+    if (tensor.size() > 1) cuts[parameter.unsafeGetTensorImpl()] = dimension;
+  }
+  check_resharding(strategy, chosen.reshard_after_forward(), chosen.reshard_group_size(),
+                   mesh.size(kShard));
+  if (gather_budget_bytes) require_zero3(strategy, "gather_budget_bytes");
+  if (gather_budget_bytes.value_or(0) < 0) throw Error("gather_budget_bytes cannot be negative");
+  if (strategy == Strategy::kDdp && (all_gather || reduce_scatter)) {
+    throw Error(
+        "custom_all_gather and custom_reduce_scatter contradict the strategy DDP, which has "
+        "neither");
+  }
+  for (const auto& [pattern, own] : OptionsAccess::overrides(chosen)) {
+    const auto matches = [&](const UnitPlan::Unit& unit) {
+      return path_matches(pattern, unit.name);
+    };
+    if (std::ranges::none_of(plan.units, matches)) {
+      throw Error(absl::StrCat("the pattern '", pattern, "' of unit_options matches no unit"));
+    }
+  }
+  for (const UnitPlan::Unit& unit : plan.units) {
+    units.push_back(resolve(options_for(unit.name, chosen), units.empty(), strategy, mesh));
+  }
+}
+
+std::optional<std::int64_t> Settings::cut_dimension(const at::Tensor& parameter) const {
+  const auto found = cuts.find(parameter.unsafeGetTensorImpl());
+  return found == cuts.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<std::string> Settings::describe(const UnitPlan& plan) const {
+  const bool replicas_are_adjacent = replicate.size() > 1 && replicate.moved(0, 1) == 1;
+  std::vector<std::string> lines{absl::StrCat(
+      describe_strategy(), replicas_are_adjacent ? " on adjacent ranks" : "",
+      all_gather ? ", a custom all-gather" : "", reduce_scatter ? ", a custom reduce-scatter" : "",
+      reduce_hook ? ", a reduce hook" : "")};
+  for (std::size_t i = 0; i < units.size(); ++i) {
+    lines.push_back(absl::StrCat("unit '", plan.units[i].name, "' with param_dtype ",
+                                 name_of(units[i].precision.param_dtype()), ", reduce_dtype ",
+                                 name_of(units[i].precision.reduce_dtype()),
+                                 " and reshard_group_size ", units[i].reshard_ranks.size()));
+    for (const NamedTensor& parameter : plan.units[i].parameters) {
+      if (const auto cut = cut_dimension(parameter.tensor)) {
+        lines.push_back(absl::StrCat("'", parameter.name, "' cut along dimension ", *cut,
+                                     " over ranks ", absl::StrJoin(ranks_along(0, {tensor}), ", "),
+                                     ", and sharded over ranks ",
+                                     absl::StrJoin(ranks_along(0, {shard}), ", ")));
+      }
+    }
+  }
+  return lines;
+}
+
+std::string Settings::describe_strategy() const {
+  return absl::StrCat(name_of(strategy), " (shards: ", shard.size(),
+                      ", replicas: ", replicate.size(), tiers.describe(), ")");
+}
+
+}  // namespace lockstep::internal

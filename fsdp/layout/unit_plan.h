@@ -1,0 +1,40 @@
+// How a module is cut into units. docs/design.md has the glossary.
+
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "lockstep/fsdp/libtorch/module_tree.h"
+#include "lockstep/fsdp/shard_options.h"
+
+namespace lockstep::internal {
+
+struct UnitPlan {
+  struct Unit {
+    std::string name;
+    std::vector<NamedTensor> parameters{};
+  };
+
+  // The root, which may be empty, and then the others in the order of their registration.
+  std::vector<Unit> units;
+  // In the module's own order, each once.
+  std::vector<at::Tensor> parameters;
+  std::vector<NamedTensor> buffers;
+  std::vector<NamedTensor> ignored;
+  // Every name of every parameter and buffer. A tied one has several.
+  std::vector<NamedTensor> names;
+};
+
+bool path_matches(const std::string& pattern, const std::string& path);
+
+// Throws if the module cannot be sharded.
+UnitPlan plan_units(ModuleNode root, const ShardOptions& options);
+
+// A line per tensor, with everything that ranks must have in common.
+std::vector<std::string> describe(const UnitPlan& plan);
+
+}  // namespace lockstep::internal

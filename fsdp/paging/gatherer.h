@@ -1,0 +1,43 @@
+#pragma once
+
+#include <vector>
+
+#include "lockstep/fsdp/layout/model_context.h"
+
+namespace lockstep::internal {
+
+// Moves the data of gathers: from shards into whole buffers, on the gather stream.
+class Gatherer {
+ public:
+  // Collective.
+  explicit Gatherer(ModelContext& context);
+
+  // Whether a gather involves other ranks, and so needs their agreement.
+  bool communicates() const { return context_.shard_group.size() > 1; }
+
+  // Starts a gather, which all ranks must if it communicates, and returns the memory that it fills.
+  at::Tensor launch(int index);
+  // Takes that memory back. `last_use` is on `stream`.
+  void release(int index, const at::Tensor& whole, Stream stream, const Event& last_use);
+
+  // Brackets a change of the shards on the compute stream.
+  void begin_update();
+  void end_update();
+
+  std::int64_t resharded_bytes() const;
+
+ private:
+  // A flat's part in a smaller group. Every rank takes part in every gather, if only to serve it,
+  // so all ranks agree on when this is valid.
+  struct Resharded {
+    Transport* group = nullptr;
+    at::Tensor part;
+    bool valid = false;
+  };
+
+  ModelContext& context_;
+  std::vector<Resharded> resharded_;  // By flat.
+  Event shards_written_;
+};
+
+}  // namespace lockstep::internal
