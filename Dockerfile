@@ -10,7 +10,7 @@ RUN apt-get update \
       ca-certificates openmpi-bin openssh-client openssh-server python3 python3-pip \
  && rm -rf /var/lib/apt/lists/* \
  && mkdir -p /run/sshd \
- && echo 'StrictModes no' >>/etc/ssh/sshd_config \
+ && printf 'StrictModes no\nSetEnv LD_LIBRARY_PATH=/usr/local/nvidia/lib64\n' >>/etc/ssh/sshd_config \
  && printf 'StrictHostKeyChecking accept-new\nUserKnownHostsFile /tmp/known_hosts\n' >>/etc/ssh/ssh_config
 
 # The programs load libtorch from this folder, so it stays in the image.
@@ -23,5 +23,7 @@ RUN cd /src/lockstep \
  && rm -rf bazel-* /opt/lockstep/disk /opt/lockstep/packages /opt/lockstep/envs/bazel-*
 
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, where the loader would not look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 WORKDIR /data
 CMD ["lockstep", "doctor"]

@@ -3,7 +3,7 @@ workspace(name = "lockstep")
 load("//:deps.bzl", "lockstep_libtorch")
 load("//third_party:repositories.bzl", "lockstep_repositories")
 
-# Bazel's built-in C++ toolchain loads rules_cc, which it would otherwise download.
+# Bazel would otherwise download it.
 local_repository(
     name = "rules_cc",
     path = "third_party/offline/rules_cc",

@@ -1,5 +1,7 @@
 """Build macros for projects that use Lockstep."""
 
+load("@rules_cc//cc:defs.bzl", "cc_test")
+
 def lockstep_test(name, ranks, deps = [], env = {}, **kwargs):
     """A GoogleTest in which `lockstep::testing::run_on_ranks` starts real processes.
 
@@ -16,7 +18,7 @@ def lockstep_test(name, ranks, deps = [], env = {}, **kwargs):
         fail("{}: ranks must be a positive integer, not {}".format(name, repr(ranks)))
 
     # Through a private target, so that `deps` may name the same libraries.
-    native.cc_test(
+    cc_test(
         name = name,
         deps = deps + [Label("//tests/harness:main")],
         env = env | {"LOCKSTEP_TEST_RANKS": str(ranks)},

@@ -10,7 +10,11 @@ def lockstep_libtorch():
         if not native.existing_rule(name):
             repository(name = name)
 
+def _libtorch(_):
+    libtorch_repository(name = "libtorch")
+    cuda_repository(name = "cuda")
+
 libtorch = module_extension(
-    implementation = lambda _: lockstep_libtorch(),
+    implementation = _libtorch,
     doc = "lockstep_libtorch(), for MODULE.bazel.",
 )

@@ -19,6 +19,7 @@
 #include "lockstep/fsdp/optim/grad_scaler.h"        // IWYU pragma: export
 #include "lockstep/fsdp/optim/optimizer.h"          // IWYU pragma: export
 #include "lockstep/fsdp/optim/schedule.h"           // IWYU pragma: export
+#include "lockstep/fsdp/optim/wrapped_type.h"       // IWYU pragma: export
 #include "lockstep/fsdp/recompute.h"                // IWYU pragma: export
 #include "lockstep/fsdp/shard_options.h"            // IWYU pragma: export
 #include "lockstep/fsdp/shard_stats.h"              // IWYU pragma: export

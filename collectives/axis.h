@@ -17,7 +17,9 @@ class Axis {
  public:
   Axis() = default;
   Axis(const Mesh& mesh, const std::string& name)
-      : size_(mesh.size(name)), stride_(mesh.stride(name)) {}
+      : size_(mesh.size(name)), stride_(size_ == 1 ? 1 : mesh.stride(name)) {}
+
+  bool operator==(const Axis&) const = default;
 
   int size() const { return size_; }
   int coordinate(int rank) const { return rank / stride_ % size_; }

@@ -39,12 +39,14 @@ DeviceChoice choose_device(const InitOptions& options, const Placement& placemen
 
   const bool may_share = options.transport() == TransportKind::kGloo ||
                          options.transport() == TransportKind::kSharedMemory;
-  if (!may_share && placement.local_rank >= gpus.count) {
+  // If two ranks were shown the same one, NCCL says so.
+  const bool is_bound = placement.may_bind_gpus && gpus.count == 1;
+  if (!may_share && !is_bound && placement.local_rank >= gpus.count) {
     throw Error(absl::StrCat(
         "there are more ranks than GPUs: local rank ", placement.local_rank, " of ",
         placement.local_size, " sees ", gpus.count, gpus.count == 1 ? " GPU" : " GPUs",
         ". Start one rank per GPU, or let ranks share one with the Gloo transport. If each rank is "
-        "shown only its own GPU, set LOCAL_RANK=0; under srun or mpirun, show each rank all GPUs"));
+        "shown only its own GPU, set LOCAL_RANK=0"));
   }
   DeviceChoice choice{
       {c10::kCUDA, static_cast<c10::DeviceIndex>(placement.local_rank % gpus.count)},

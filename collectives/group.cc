@@ -33,10 +33,11 @@ Work& Work::operator=(Work&& other) noexcept {
 }
 
 Work::~Work() {
+  const internal::Monitor::Unheard unheard;
   try {
     if (pending_) pending_->wait();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch)
-    // The world has failed, and its next call will say why.
+    // The world has failed, and its next call, or its end, will say why.
   }
 }
 

@@ -8,6 +8,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "lockstep/collectives/control/abandon.h"
+#include "lockstep/collectives/control/message.h"
 #include "lockstep/collectives/device_choice.h"
 #include "lockstep/collectives/launch/rendezvous.h"
 #include "lockstep/collectives/streams/device_streams.h"
@@ -65,6 +67,27 @@ std::shared_ptr<Mailboxes> open_mailboxes(Runtime& runtime, TransportKind kind,
   return nullptr;
 }
 
+// Collective. Gloo does not notice that a rank has gone while it connects, but the monitor does.
+std::shared_ptr<Messenger> connect_gloo(const Rendezvous& met, Monitor& monitor) {
+  const Monitor::Waiting waiting(monitor);
+  const Deadline deadline = Clock::now() + monitor.timeout();
+  auto connected = call_or_abandon(
+      [store = c10::make_intrusive<c10d::PrefixStore>("gloo", met.store), placement = met.placement,
+       address = met.address, timeout = monitor.timeout() + kTransportPatience] {
+        return make_gloo_messenger(store, placement.rank, placement.size, address, timeout);
+      },
+      [&] { return monitor.failed() || Clock::now() > deadline; });
+  if (!connected) monitor.raise_timeout("Gloo to connect");
+  try {
+    return connected->get();
+  } catch (const std::exception& error) {
+    monitor.fail_with_symptom(
+        absl::StrCat("Gloo cannot connect rank ", monitor.rank(), ": ", message_of(error)));
+    monitor.check();
+    throw;
+  }
+}
+
 using TransportFactory = decltype(Runtime::Backend::make_transport);
 
 TransportFactory transport_factory(const Rendezvous& met, const DeviceChoice& choice,
@@ -78,8 +101,7 @@ TransportFactory transport_factory(const Rendezvous& met, const DeviceChoice& ch
   // Gloo connects every pair of ranks once, and all groups share those connections.
   std::shared_ptr<Messenger> messenger;
   if (!mailboxes && choice.transport != TransportKind::kNccl && met.placement.size > 1) {
-    messenger = make_gloo_messenger(within("gloo"), met.placement.rank, met.placement.size,
-                                    met.address, timeout);
+    messenger = connect_gloo(met, monitor);
   }
   return [=, device = choice.device, &monitor](const std::vector<int>& ranks,
                                                const std::string& purpose) {

@@ -2,11 +2,12 @@
 
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <cstdio>
 #include <utility>
 
 #include <algorithm>
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/exit_status.h"
+#include "lockstep/collectives/control/message.h"
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/network/wire.h"
@@ -33,10 +34,10 @@ Runtime::~Runtime() {
   try {
     if (!monitor_.failed()) leave_together();
   } catch (const std::exception& error) {
-    unreported = error.what();
+    unreported = message_of(error);
   }
   // A destructor cannot throw, and this is the last chance to say what went wrong.
-  if (unreported && !unwinding) std::fprintf(stderr, "lockstep: %s\n", unreported->c_str());
+  if (unreported && !unwinding) report_at_last(unreported->c_str());
   monitor_.stop_waking();
   if (backend_.transport) abort_transport();
   sequencer_.remove_all();

@@ -20,7 +20,8 @@ class WorldAccess;
 
 /// The ranks of one job, with the collectives of a Group. A cheap handle: copies, groups, sharded
 /// models, Joins, Works and Profilers all keep the world alive. When the last of them goes, this
-/// rank serves its shards until every rank has got that far.
+/// rank serves its shards until every rank has got that far. If the world has failed by then and no
+/// call here has thrown that, it is printed, and the process's exit status is not 0.
 class World : public Group {
  public:
   /// This rank's index among those on its host.
@@ -45,10 +46,11 @@ class World : public Group {
   const std::shared_ptr<internal::Runtime>& runtime() const { return runtime_; }
 };
 
-/// Collective. Connects to the other ranks of a job that `lockstep run`, torchrun, srun or mpirun
-/// started, or that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe. With none of these,
-/// returns a world of one that opens no socket. If ranks are missing at the time-out, it throws an
-/// Error that names them. Processes of another job, or without its secret, are turned away.
+/// Collective. Connects to the other ranks of a job that `lockstep run`, torchrun, srun, mpirun or
+/// Kubeflow started, or that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe. With none of
+/// these, returns a world of one that opens no socket. Throws if the world would leave out other
+/// tasks of the same job. If ranks are missing at the time-out, it throws an Error that names them.
+/// Processes of another job, or without its secret, are turned away.
 World init(const InitOptions& options = {});
 
 /// Collective. The same, for a program that has its own ranks and store. It reads no launcher's

@@ -40,7 +40,8 @@ struct MixedPrecisionPolicy {
   /// Of the gathered parameters, and so of the module's own from now on. By default, as they are.
   TORCH_ARG(std::optional<c10::ScalarType>, param_dtype) = std::nullopt;
   /// Of gradients while they are summed over ranks. By default float, or double if `param_dtype`
-  /// is. Sums over backwards are never made in half precision.
+  /// is. Sums over backwards are never made in half precision. fp16 is only how
+  /// they travel among shards: sums are made in float, and replicas exchange float.
   TORCH_ARG(std::optional<c10::ScalarType>, reduce_dtype) = std::nullopt;
   /// Of the results of operators that use the unit's parameters. By default, as they come.
   TORCH_ARG(std::optional<c10::ScalarType>, output_dtype) = std::nullopt;
@@ -137,7 +138,7 @@ class ShardOptions {
   TORCH_ARG(CustomCollective, custom_all_gather) = nullptr;
   TORCH_ARG(CustomCollective, custom_reduce_scatter) = nullptr;
   /// May change this rank's part of each reduce-scatter's sum, before replicas add theirs up and
-  /// before any division. In fp16 the values are scaled down by a power of two.
+  /// before any division.
   TORCH_ARG(CustomCollective, reduce_hook) = nullptr;
 
   /// On a CPU, keeps freed tensors' memory for reuse, as libtorch does on CUDA. That spares each

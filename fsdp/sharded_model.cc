@@ -37,6 +37,7 @@ class Keeper {
   Keeper(const Keeper&) = delete;
   Keeper& operator=(const Keeper&) = delete;
   ~Keeper() {
+    const internal::Monitor::Unheard unheard;
     try {
       add(-1);
     } catch (const WorldError&) {  // NOLINT(bugprone-empty-catch)
@@ -74,9 +75,19 @@ std::vector<std::pair<at::Tensor, at::Tensor>> pair_up(
   return pairs;
 }
 
-ShardedModel shard(internal::ModuleNode tree, const World& world, const ShardOptions& options,
-                   CallSite site) {
-  const internal::UnitPlan plan = internal::plan_units(std::move(tree), options);
+// A tied parameter counts once.
+std::vector<int> indices_of(const std::vector<at::Tensor>& parameters,
+                            const internal::Layout& layout, const char* user) {
+  if (parameters.empty()) throw Error(absl::StrCat(user, " was given no parameters"));
+  std::set<int> indices;
+  for (const at::Tensor& parameter : parameters) indices.insert(layout.index_of(parameter, user));
+  return {indices.begin(), indices.end()};
+}
+
+template <typename Module>
+ShardedModel shard(Module& module, const World& world, const ShardOptions& options, CallSite site) {
+  internal::UnitPlan plan = internal::plan_units(internal::module_tree(module, options), options);
+  plan.module = internal::watch_module(module);
   for (const at::Tensor& ignored : options.ignored_parameters()) internal::materialize(ignored);
   return internal::ModelAccess::make(world, Engine::create(world, plan, options, site));
 }
@@ -111,11 +122,13 @@ void ShardedModel::backward(const at::Tensor& loss, double weight) const {
     engine_->begin_weighted_backward(weight);
   }
   // Autograd's threads take the lock, so it is not held meanwhile.
-  const absl::Cleanup reset = [&] {
+  bool has_completed = false;
+  const absl::Cleanup end = [&] {
     const Runtime::Lock lock(runtime);
-    engine_->end_weighted_backward();
+    engine_->end_weighted_backward(weight, has_completed);
   };
   if (loss.requires_grad()) loss.backward();
+  has_completed = true;
 }
 
 void ShardedModel::set_requires_gradient_sync(bool sync) const {
@@ -158,21 +171,65 @@ void ShardedModel::sync_gradients(CallSite site) const {
 }
 
 at::Tensor ShardedModel::clip_grad_norm_(double max_norm, CallSite site) const {
-  return clip_grad_norm_(parameters(), max_norm, site);
+  return clip_grad_norm_(parameters(), max_norm, 2, site);
 }
 
 at::Tensor ShardedModel::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                                          CallSite site) const {
-  if (std::isnan(max_norm) || max_norm < 0) {
+  return clip_grad_norm_(parameters, max_norm, 2, site);
+}
+
+at::Tensor ShardedModel::clip_grad_norm_(double max_norm, double norm_type, CallSite site) const {
+  return clip_grad_norm_(parameters(), max_norm, norm_type, site);
+}
+
+at::Tensor ShardedModel::clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
+                                         double norm_type, CallSite site) const {
+  if (!(max_norm >= 0))
     throw Error(absl::StrCat("clip_grad_norm_ needs a limit of 0 or more, not ", max_norm));
-  }
-  if (parameters.empty()) throw Error("clip_grad_norm_ was given no parameters");
-  std::set<int> indices;  // A tied parameter counts once.
-  for (const at::Tensor& parameter : parameters) {
-    indices.insert(engine_->layout().index_of(parameter, "clip_grad_norm_"));
-  }
+  if (!(norm_type > 0))
+    throw Error(absl::StrCat("clip_grad_norm_ needs a positive norm_type, not ", norm_type));
+  const std::vector<int> indices = indices_of(parameters, engine_->layout(), "clip_grad_norm_");
   const Runtime::Lock lock = engine_->runtime().enter();
-  return engine_->clip_grad_norm({indices.begin(), indices.end()}, max_norm, site);
+  return engine_->clip_grad_norm(indices, max_norm, norm_type, site);
+}
+
+void ShardedModel::clip_grad_value_(double limit, CallSite site) const {
+  clip_grad_value_(parameters(), limit, site);
+}
+
+void ShardedModel::clip_grad_value_(const std::vector<at::Tensor>& parameters, double limit,
+                                    CallSite site) const {
+  if (!(limit >= 0))
+    throw Error(absl::StrCat("clip_grad_value_ needs a limit of 0 or more, not ", limit));
+  const std::vector<int> indices = indices_of(parameters, engine_->layout(), "clip_grad_value_");
+  const Runtime::Lock lock = engine_->runtime().enter();
+  engine_->clip_grad_value(indices, limit, site);
+}
+
+void ShardedModel::edit_gradient(const at::Tensor& parameter,
+                                 const std::function<void(at::Tensor&)>& edit,
+                                 CallSite site) const {
+  const int index = engine_->layout().index_of(parameter, "edit_gradient");
+  at::Tensor gradient = full_gradient(parameter, site);
+  if (!gradient.defined()) return;
+  {
+    const c10::AutoGradMode no_grad(false);
+    edit(gradient);
+  }
+  const at::IntArrayRef shape = engine_->layout().parameters[index].whole_shape;
+  if (!gradient.defined() || gradient.sizes() != shape)
+    throw Error(c10::str("edit_gradient must leave a gradient of shape ", shape));
+  if (internal::is_paged(gradient)) gradient = gradient.clone();
+  const Runtime::Lock lock = engine_->runtime().enter();
+  engine_->replace_gradient(index, gradient, site);
+}
+
+void ShardedModel::lerp_(const ShardedModel& end, double weight, CallSite site) const {
+  if (!std::isfinite(weight))
+    throw Error(absl::StrCat("lerp_ needs a finite weight, not ", weight));
+  const Runtime::Lock lock = engine_->runtime().enter();
+  engine_->lerp(*end.engine_, weight, site);
 }
 
 void ShardedModel::zero_grad(CallSite site) const {
@@ -216,6 +273,7 @@ at::Tensor ShardedModel::full_gradient(const at::Tensor& parameter, CallSite sit
 }
 
 void ShardedModel::snapshot_into(torch::nn::Module& plain) const {
+  engine_->state().module.require_same_tensors();
   std::vector<internal::NamedTensor> own;
   for (const auto& parameter : engine_->layout().parameters)
     own.push_back({parameter.name, parameter.tensor});
@@ -243,12 +301,12 @@ std::string ShardedModel::summary() const { return engine_->summary(); }
 
 ShardedModel fully_shard(torch::nn::Module& module, const World& world, const ShardOptions& options,
                          CallSite site) {
-  return shard(internal::module_tree(module, options), world, options, site);
+  return shard(module, world, options, site);
 }
 
 ShardedModel fully_shard(torch::jit::Module& module, const World& world,
                          const ShardOptions& options, CallSite site) {
-  return shard(internal::module_tree(module, options), world, options, site);
+  return shard(module, world, options, site);
 }
 
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include <functional>
 #include "lockstep/collectives/call_site.h"
 #include "lockstep/collectives/world.h"
 #include "lockstep/fsdp/shard_options.h"
@@ -77,7 +78,8 @@ class ShardedModel {
   /// Runs backward on a loss that is a *sum* over `weight` items, such as tokens. The next step
   /// uses the gradient of the mean over all items of all ranks and calls; if there were none, it is
   /// skipped. The weight also counts for any other sharded model that this loss reaches. Not
-  /// collective. Within one step, use either this or plain backward().
+  /// collective. Within one step, use either this or plain backward(). If it throws, its weight
+  /// does not count.
   void backward(const at::Tensor& loss, double weight) const;
 
   /// With false, backward keeps whole gradients on this rank and does not reduce them, which trades
@@ -115,9 +117,31 @@ class ShardedModel {
   /// Collective. The same, for some of the parameters.
   at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
                              CallSite site = CallSite::current()) const;
+  /// Collective. The same two, for any p-norm with p > 0, infinity included.
+  at::Tensor clip_grad_norm_(double max_norm, double norm_type,
+                             CallSite site = CallSite::current()) const;
+  at::Tensor clip_grad_norm_(const std::vector<at::Tensor>& parameters, double max_norm,
+                             double norm_type, CallSite site = CallSite::current()) const;
+
+  /// Collective. Clamps each element of the gradients, of all parameters or of some, to ±`limit`.
+  void clip_grad_value_(double limit, CallSite site = CallSite::current()) const;
+  void clip_grad_value_(const std::vector<at::Tensor>& parameters, double limit,
+                        CallSite site = CallSite::current()) const;
+
+  /// Collective. If the parameter has a gradient, calls `edit` on each active rank with what
+  /// full_gradient() would return, to change in place. The next step uses the first active rank's
+  /// result.
+  void edit_gradient(const at::Tensor& parameter, const std::function<void(at::Tensor&)>& edit,
+                     CallSite site = CallSite::current()) const;
 
   /// Collective. Discards the gradients of all parameters.
   void zero_grad(CallSite site = CallSite::current()) const;
+
+  /// Collective. Moves the master values of each parameter the fraction `weight` of the way to its
+  /// namesake in `end`: a moving average, a soft update, or with 1 a copy. If both models are
+  /// sharded alike, nothing is sent. Buffers and ignored parameters stay as they are, and integers
+  /// are copied.
+  void lerp_(const ShardedModel& end, double weight, CallSite site = CallSite::current()) const;
 
   /// Gathers the whole model, or the units that hold `parameters`. Not collective.
   UnshardScope unshard() const;
@@ -156,8 +180,9 @@ class ShardedModel {
 
 /// Collective, over all ranks: none may have joined. Shards `module` in place, and moves it to
 /// world.device(). Every rank must have built the same architecture; all then hold rank 0's
-/// parameters and buffers. Call it once, on the whole model. Bad options throw an Error and leave
-/// the module unsharded; a later failure, such as a full disk, fails the world.
+/// parameters and buffers. Call it once, on the whole model, and add or replace nothing afterwards:
+/// steps, saves and loads would refuse. Bad options throw an Error and leave the module unsharded;
+/// a later failure, such as a full disk, fails the world.
 [[nodiscard]] ShardedModel fully_shard(torch::nn::Module& module, const World& world,
                                        const ShardOptions& options = {},
                                        CallSite site = CallSite::current());

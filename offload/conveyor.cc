@@ -5,6 +5,10 @@
 #include <exception>
 #include <utility>
 
+#include <tuple>
+#include "absl/strings/str_cat.h"
+#include "absl/time/time.h"
+#include "lockstep/collectives/error.h"
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
@@ -86,19 +90,23 @@ Chunk Conveyor::cut(const Job& job, std::size_t index, std::int64_t begin, int s
   return chunk;
 }
 
-FileConveyor::FileConveyor(at::Tensor staging, const AioOptions& options)
-    : Conveyor(Tier::kFile, std::move(staging)), engine_(options) {}
+FileConveyor::FileConveyor(at::Tensor staging, const AioOptions& options,
+                           std::chrono::milliseconds patience)
+    : Conveyor(Tier::kFile, std::move(staging)),
+      engine_(std::make_unique<IoEngine>(options)),
+      patience_(patience) {}
+
+// A stalled engine would wait for the disk. It holds the memory that the disk may yet write.
+FileConveyor::~FileConveyor() {
+  if (has_stalled_) std::ignore = engine_.release();
+}
 
 void FileConveyor::transfer(IoCall call, const Slab& slab, const at::Tensor& memory) {
-  submit(call, slab, memory, /*whole_pages=*/false).get();
+  await({submit(call, slab, memory, /*whole_pages=*/false)});
   slab.file().checked();
 }
 
-void FileConveyor::claim(int slot) {
-  const auto moving = std::exchange(moving_[slot], {});
-  for (const auto& each : moving) each.wait();
-  for (const auto& each : moving) each.get();
-}
+void FileConveyor::claim(int slot) { await(std::exchange(moving_[slot], {})); }
 
 void FileConveyor::bring(int slot, const Slab& from, const at::Tensor& into) {
   moving_[slot].push_back(submit(IoCall::kRead, from, into, /*whole_pages=*/true));
@@ -115,13 +123,24 @@ void FileConveyor::put_back(int slot, const at::Tensor& from, const Operand& int
 }
 
 void FileConveyor::finish() {
-  const auto all = std::exchange(moving_, decltype(moving_)(kSlots));
-  for (const auto& slot : all) {
-    for (const auto& each : slot) each.wait();
+  std::vector<std::shared_future<void>> all;
+  for (const auto& slot : std::exchange(moving_, decltype(moving_)(kSlots)))
+    all.insert(all.end(), slot.begin(), slot.end());
+  await(all);
+}
+
+void FileConveyor::await(const std::vector<std::shared_future<void>>& transfers) {
+  for (const auto& each : transfers) {
+    has_stalled_ = has_stalled_ || each.wait_for(patience_) != std::future_status::ready;
+    if (has_stalled_) throw_stalled();
   }
-  for (const auto& slot : all) {
-    for (const auto& each : slot) each.get();
-  }
+  for (const auto& each : transfers) each.get();
+}
+
+void FileConveyor::throw_stalled() const {
+  throw Error(absl::StrCat("the disk of swap file '", path_,
+                           "' has stalled: a transfer did not end within ",
+                           absl::FormatDuration(absl::FromChrono(patience_))));
 }
 
 // A slot has room for the rest of the last page. Taking that along keeps a step out of the page
@@ -131,7 +150,11 @@ std::shared_future<void> FileConveyor::submit(IoCall call, const Slab& slab,
   std::span<char> bytes = memory_of(memory);
   if (whole_pages && slab.file_offset() % kIoAlignment == 0)
     bytes = {bytes.data(), static_cast<std::size_t>(extent_bytes(slab.bytes()))};
-  return engine_.submit(call, slab.file().checked(), bytes, slab.file_offset());
+  if (has_stalled_) throw_stalled();
+  const std::shared_ptr<const IoFile>& file = slab.file().checked();
+  path_ = file->buffered.path();
+  return engine_->submit(call, file, bytes, slab.file_offset(),
+                         std::make_shared<at::Tensor>(memory));
 }
 
 DeviceConveyor::DeviceConveyor(at::Tensor staging, Streams& streams)

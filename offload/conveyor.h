@@ -11,6 +11,8 @@
 #include <span>
 #include <vector>
 
+#include <chrono>
+#include <string>
 #include "absl/functional/function_ref.h"
 #include "lockstep/collectives/streams/streams.h"
 #include "lockstep/offload/slab.h"
@@ -72,7 +74,11 @@ class Conveyor {
 // From a file to host memory.
 class FileConveyor : public Conveyor {
  public:
-  FileConveyor(at::Tensor staging, const AioOptions& options);
+  // A wait that takes longer than `patience` throws, and so does every later call.
+  FileConveyor(at::Tensor staging, const AioOptions& options, std::chrono::milliseconds patience);
+  FileConveyor(const FileConveyor&) = delete;
+  FileConveyor& operator=(const FileConveyor&) = delete;
+  ~FileConveyor() override;
 
   // Moves a slab straight to or from host memory of its size, and blocks.
   void transfer(IoCall call, const Slab& slab, const at::Tensor& memory);
@@ -87,7 +93,14 @@ class FileConveyor : public Conveyor {
   std::shared_future<void> submit(IoCall call, const Slab& slab, const at::Tensor& memory,
                                   bool whole_pages);
 
-  IoEngine engine_;
+  // Throws the first error only once all have ended.
+  void await(const std::vector<std::shared_future<void>>& transfers);
+  [[noreturn]] void throw_stalled() const;
+
+  std::unique_ptr<IoEngine> engine_;
+  std::chrono::milliseconds patience_;
+  std::string path_;  // Of the last transfer.
+  bool has_stalled_ = false;
   std::vector<std::vector<std::shared_future<void>>> moving_{kSlots};
 };
 

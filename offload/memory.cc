@@ -7,10 +7,37 @@
 
 #include <memory>
 
+#include <algorithm>
+#include <fstream>
+#include <limits>
+#include <string>
 #include "lockstep/collectives/error.h"
 #include "lockstep/offload/cuda/cuda_io.h"
 
 namespace lockstep::internal {
+namespace {
+
+std::optional<std::int64_t> number_after(const std::string& label, const char* path) {
+  std::ifstream file(path);
+  std::int64_t number = 0;
+  for (std::string word; file >> word;) {
+    if (word == label && file >> number) return number;
+  }
+  return std::nullopt;
+}
+
+// Linux grants more than this, and kills a process that then uses it.
+std::int64_t usable_host_bytes() {
+  const std::optional<std::int64_t> kibibytes = number_after("MemAvailable:", "/proc/meminfo");
+  const std::int64_t available =
+      kibibytes ? *kibibytes << 10 : std::numeric_limits<std::int64_t>::max();
+  std::int64_t limit = 0;
+  if (!(std::ifstream("/sys/fs/cgroup/memory.max") >> limit)) return available;
+  return std::min(available,
+                  limit - number_after("anon", "/sys/fs/cgroup/memory.stat").value_or(0));
+}
+
+}  // namespace
 
 at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device) {
   const std::size_t bytes = numel * c10::elementSize(dtype);
@@ -18,6 +45,16 @@ at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device
     return at::empty({numel}, at::dtype(dtype).device(device));
   }
   return allocate_pinned(numel, dtype, std::nullopt);
+}
+
+bool has_room(std::int64_t bytes, c10::Device device, int processes) {
+  if (device.is_cpu() && bytes * processes > usable_host_bytes()) return false;
+  try {
+    allocate(bytes, at::kByte, device);
+  } catch (const c10::Error&) {
+    return false;
+  }
+  return true;
 }
 
 at::Tensor allocate_pinned(std::int64_t numel, at::ScalarType dtype,

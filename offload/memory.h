@@ -11,6 +11,8 @@ namespace lockstep::internal {
 
 // An uninitialised one-dimensional tensor that is not worth caching once it is freed.
 at::Tensor allocate(std::int64_t numel, at::ScalarType dtype, c10::Device device);
+// Whether so many more bytes could be allocated and used now; on the host, by each of `processes`.
+bool has_room(std::int64_t bytes, c10::Device device, int processes);
 
 // The same on the host, aligned to a page. If a GPU is given, copies to and from it are
 // asynchronous. Unlike libtorch's pinned memory, it is not rounded up to a power of two.

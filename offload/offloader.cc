@@ -71,8 +71,9 @@ std::string Tiers::describe() const {
   return absl::StrCat(", shards ", place(shards), ", optimizer state ", place(state));
 }
 
-Offloader::Offloader(Tiers tiers, Streams& streams, c10::Device device)
-    : tiers_(std::move(tiers)), streams_(streams), device_(device) {
+Offloader::Offloader(Tiers tiers, Streams& streams, c10::Device device,
+                     std::chrono::milliseconds timeout)
+    : tiers_(std::move(tiers)), streams_(streams), device_(device), timeout_(timeout) {
   const auto& cpu = PolicyAccess::cpu(tiers_.policy);
   if (device.is_cuda() && (!cpu || cpu->pin_memory())) pins_for_ = device;
   if (const auto& nvme = PolicyAccess::nvme(tiers_.policy)) {
@@ -227,8 +228,10 @@ FileConveyor& Offloader::conveyor(Stream stream) {
   if (!own) {
     // Only the compute stream's exchanges data with a GPU.
     const std::optional<c10::Device> gpu = stream == Stream::kCompute ? pins_for_ : std::nullopt;
+    // The disk is named before the ranks that wait for it time out.
+    const std::chrono::milliseconds patience = timeout_ * 3 / 4;
     own = std::make_unique<FileConveyor>(allocate_pinned(staging_share(stream), at::kByte, gpu),
-                                         PolicyAccess::nvme(tiers_.policy)->io());
+                                         PolicyAccess::nvme(tiers_.policy)->io(), patience);
     staging_bytes_ += staging_share(stream);
   }
   return *own;

@@ -11,6 +11,7 @@
 #include <string>
 #include <string_view>
 
+#include <chrono>
 #include "lockstep/collectives/streams/streams.h"
 #include "lockstep/offload/conveyor.h"
 #include "lockstep/offload/offload_policy.h"
@@ -39,7 +40,8 @@ struct Tiers {
 // live: values cross the bus once, in the tensor's dtype.
 class Offloader : public std::enable_shared_from_this<Offloader> {
  public:
-  Offloader(Tiers tiers, Streams& streams, c10::Device device);
+  // `timeout` is the world's.
+  Offloader(Tiers tiers, Streams& streams, c10::Device device, std::chrono::milliseconds timeout);
 
   const Tiers& tiers() const { return tiers_; }
   // Where shards are worked on.
@@ -84,6 +86,7 @@ class Offloader : public std::enable_shared_from_this<Offloader> {
   Tiers tiers_;
   Streams& streams_;
   c10::Device device_;
+  std::chrono::milliseconds timeout_;
   std::optional<c10::Device> pins_for_;
   std::shared_ptr<SwapFile> swap_;
   // Each is used by one stream's tasks alone.

@@ -211,7 +211,7 @@ void Monitor::wait_for_failure(Clock::duration patience) {
 }
 
 void Monitor::throw_failure() const {
-  mark_reported();
+  if (Unheard::depth == 0) mark_reported();
   MutexLock lock(mutex_);
   std::string message = reason_;
   if (!history_.empty()) {

@@ -63,6 +63,21 @@ class Monitor {
   // Adds to the short history that errors show.
   void note(std::string operation);
 
+  // While it lives, what this thread throws will not reach the user, as in a destructor, and so
+  // does
+  // not count as reported.
+  class Unheard {
+   public:
+    Unheard() { ++depth; }
+    Unheard(const Unheard&) = delete;
+    Unheard& operator=(const Unheard&) = delete;
+    ~Unheard() { --depth; }
+
+   private:
+    friend class Monitor;
+    static inline thread_local int depth = 0;
+  };
+
   // Marks the time in which this rank waits for others, and so is not the one holding them up.
   class Waiting {
    public:

@@ -1,10 +1,10 @@
 #include "lockstep/collectives/cuda/watchdog.h"
 
 #include <cstdio>
-#include <future>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/abandon.h"
 #include "lockstep/collectives/control/message.h"
 #include "lockstep/collectives/error.h"
 
@@ -16,22 +16,13 @@ constexpr std::chrono::milliseconds kPollInterval{50};
 constexpr std::chrono::seconds kCallPatience{1};
 constexpr std::chrono::seconds kAbortPatience{10};
 
-// Makes a call that may never return, on a thread that is left behind if `give_up` says so first.
-// Returns whether the call returned, and rethrows what it threw.
+// Returns whether the call returned before `give_up` said so, and rethrows what it threw.
 bool returns(std::shared_ptr<Communicator> communicator, void (Communicator::*call)(),
              absl::FunctionRef<bool()> give_up) {
-  std::packaged_task<void()> task([call, kept = std::move(communicator)] { (*kept.*call)(); });
-  std::future<void> result = task.get_future();
-  std::thread thread(std::move(task));
-  while (result.wait_for(kPollInterval) != std::future_status::ready) {
-    if (give_up()) {
-      thread.detach();
-      return false;
-    }
-  }
-  thread.join();
-  result.get();
-  return true;
+  auto result =
+      call_or_abandon([call, kept = std::move(communicator)] { (*kept.*call)(); }, give_up);
+  if (result) result->get();
+  return result.has_value();
 }
 
 std::string describe_collective(const char* name, std::size_t bytes) {
@@ -89,6 +80,7 @@ void Watchdog::stop(State state) {
 }
 
 void Watchdog::watch() {
+  const Monitor::Unheard unheard;
   while (state_ == State::kWatching && !monitor_.failed()) {
     inspect();
     MutexLock lock(state_mutex_);

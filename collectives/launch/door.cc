@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <utility>
 
+#include <algorithm>
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -20,9 +21,10 @@ using std::chrono::milliseconds;
 
 // Starts each side's first message.
 constexpr std::string_view kProtocol = "lockstep door 1\n";
-// A door answers at once. What stays silent for this long is some other program.
-constexpr milliseconds kAnswerTime{10000};
+// A door answers at once, unless rank 0 is paused. A guessed port is tried again after this long.
 constexpr milliseconds kGuessTime{1000};
+// TCP itself would retry less and less often.
+constexpr milliseconds kConnectTime{10000};
 constexpr milliseconds kPauseAfterFailure{20};
 constexpr std::size_t kMostRefusalsKept = 8;
 
@@ -124,18 +126,19 @@ void Door::examine(Lobby::Visitor visitor) {
   visitor.socket.send(encode(refusal, std::string()), Clock::now());
 }
 
-std::optional<Socket> enter(const Knock& knock, const Membership& membership) {
-  const auto soon = [&] {
-    return Clock::now() + (knock.port_is_a_guess ? kGuessTime : kAnswerTime);
-  };
+std::optional<Socket> enter(const Knock& knock, const Membership& membership, Deadline deadline) {
+  const auto soon = [] { return Clock::now() + kGuessTime; };
+  const auto in_time = [&] { return std::max(deadline, soon()); };
   const std::string place = absl::StrCat(knock.host, ":", knock.port);
-  std::optional<Socket> socket = Socket::connect_once(knock.host, knock.port, soon());
+  std::optional<Socket> socket = Socket::connect_once(
+      knock.host, knock.port,
+      knock.port_is_a_guess ? soon() : std::min(in_time(), Clock::now() + kConnectTime));
   if (!socket) return std::nullopt;
   std::string greeting;
-  const IoStatus status = socket->receive(greeting, soon());
+  const IoStatus status = socket->receive(greeting, knock.port_is_a_guess ? soon() : in_time());
   if (status == IoStatus::kTimedOut && !knock.port_is_a_guess) {
-    throw Error(absl::StrCat("the port at ", place, " is in use by something that does not answer ",
-                             "as rank 0. Choose another MASTER_PORT"));
+    throw Error(absl::StrCat("rank 0 did not answer in time at ", place,
+                             ": it is frozen, or that MASTER_PORT is in use by another program"));
   }
   if (status != IoStatus::kOk || !greeting.starts_with(kProtocol)) return std::nullopt;
   const auto job = decode<std::string>(std::string_view(greeting).substr(kProtocol.size()));
@@ -147,7 +150,7 @@ std::optional<Socket> enter(const Knock& knock, const Membership& membership) {
                                      proof(membership, "rank", greeting, challenge)));
   std::string verdict;
   if (socket->send(introduction, soon()) != IoStatus::kOk ||
-      socket->receive(verdict, Clock::now() + kAnswerTime) != IoStatus::kOk) {
+      socket->receive(verdict, in_time()) != IoStatus::kOk) {
     return std::nullopt;
   }
   std::string refusal;

@@ -56,7 +56,7 @@ struct Knock {
 };
 
 // The other ranks' side. Returns nothing if the job's door is not there, or not yet. Throws if it
-// turns this rank away, or if a port that is no guess belongs to a program that stays silent.
-std::optional<Socket> enter(const Knock& knock, const Membership& membership);
+// turns this rank away, or if a port that is no guess stays silent until the deadline.
+std::optional<Socket> enter(const Knock& knock, const Membership& membership, Deadline deadline);
 
 }  // namespace lockstep::internal

@@ -69,7 +69,7 @@ Socket connect(const Placement& placement, const std::string& address, const Mem
   do {
     for (const int port : ports) {
       std::optional<Socket> socket =
-          enter({address, port, placement.rank, placement.master_port == 0}, membership);
+          enter({address, port, placement.rank, placement.master_port == 0}, membership, deadline);
       if (socket) return std::move(*socket);
     }
     std::this_thread::sleep_for(kKnockInterval);

@@ -22,13 +22,16 @@ struct Placement {
   // The network interface to use between hosts, if the user has chosen one.
   std::string interface{};
   std::string launcher = "none";
+  // The launcher can show each rank only its own GPU, as `srun --gpus-per-task=1` does.
+  bool may_bind_gpus = false;
 };
 
 // The first in GLOO_SOCKET_IFNAME, or empty.
 std::string chosen_interface();
 
-// Reads the launcher's variables, and throws if they are malformed. Whether `rank` lies inside the
-// world is left to the rendezvous, which can tell the other ranks.
+// Reads the launcher's variables, and throws if they are malformed or describe only a part of the
+// job. Whether `rank` lies inside the world is left to the rendezvous, which can tell the other
+// ranks.
 Placement placement_from_environment();
 
 }  // namespace lockstep::internal

@@ -1,7 +1,6 @@
 #include "lockstep/collectives/launch/rendezvous.h"
 
 #include <algorithm>
-#include <future>
 #include <thread>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <utility>
@@ -9,6 +8,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/abandon.h"
 #include "lockstep/collectives/control/monitor.h"
 #include "lockstep/collectives/control/rank_set.h"
 #include "lockstep/collectives/error.h"
@@ -27,11 +27,20 @@ constexpr milliseconds kPollInterval{5};
 constexpr milliseconds kRetryInterval{250};
 
 // The store's keys.
-constexpr const char* kArrivals = "arrivals";
 constexpr const char* kProblem = "problem";
-constexpr const char* kOutcome = "outcome";  // Of the roll call.
 constexpr const char* kInformed = "informed";
 std::string key(const char* topic, int rank) { return absl::StrCat(topic, "/", rank); }
+
+// All ranks answer, and rank 0 tells them the outcome. So whatever goes wrong before the monitor
+// watches, they fail for one reason.
+struct RollCall {
+  const char* answers;
+  const char* count;
+  const char* outcome;
+  const char* if_missing;
+};
+constexpr RollCall kArrival{"host", "arrivals", "outcome", " did not arrive within "};
+constexpr RollCall kLinking{"linked", "links", "linking", " did not get connected within "};
 
 struct Patience {
   milliseconds timeout;
@@ -40,21 +49,6 @@ struct Patience {
 
 void poll_until(Deadline deadline, absl::FunctionRef<bool()> done) {
   while (!done() && Clock::now() <= deadline) std::this_thread::sleep_for(kPollInterval);
-}
-
-// A host program's store may wait without limit. If the time runs out, the thread that runs `work`
-// is left behind, so `work` must own all that it uses.
-template <typename Work>
-auto run_within(Deadline deadline, const std::string& otherwise, Work work) {
-  std::packaged_task task(std::move(work));
-  auto result = task.get_future();
-  std::thread thread(std::move(task));
-  if (result.wait_until(deadline) == std::future_status::timeout) {
-    thread.detach();
-    throw Error(otherwise);
-  }
-  thread.join();
-  return result.get();
 }
 
 // Tries to spare the other ranks their time-out.
@@ -80,7 +74,7 @@ Master reach_new_master(const Placement& placement, Patience patience) {
     Master master = reach_master(placement, patience.deadline);
     master.store->setTimeout(patience.timeout + kCourtesyTime);
     try {
-      if (!placement.is_restart || !master.store->check({kOutcome})) return master;
+      if (!placement.is_restart || !master.store->check({kArrival.outcome})) return master;
     } catch (const c10::DistError&) {  // NOLINT(bugprone-empty-catch)
       // It has just gone.
     }
@@ -89,25 +83,25 @@ Master reach_new_master(const Placement& placement, Patience patience) {
   throw Error("rank 0 did not arrive: it has not been restarted");
 }
 
-// Rank 0's side of the roll call. Returns what is wrong, or nothing and every rank's host.
-std::string call_roll(c10d::Store& store, int size, Patience patience,
-                      std::vector<std::string>& hosts) {
+// Rank 0's side. Returns what is wrong, or nothing and every rank's answer.
+std::string call_roll(c10d::Store& store, const RollCall& roll, int size, Patience patience,
+                      std::vector<std::string>& answers) {
   poll_until(patience.deadline,
-             [&] { return store.check({kProblem}) || store.add(kArrivals, 0) >= size; });
+             [&] { return store.check({kProblem}) || store.add(roll.count, 0) >= size; });
   if (store.check({kProblem})) return store.get_to_str(kProblem);
   RankSet missing;
   for (int rank = 0; rank < size; ++rank) {
-    if (store.check({key("host", rank)})) {
-      hosts.push_back(store.get_to_str(key("host", rank)));
+    if (store.check({key(roll.answers, rank)})) {
+      answers.push_back(store.get_to_str(key(roll.answers, rank)));
     } else {
       missing.insert(RankSet::of(rank));
     }
   }
   if (missing.empty()) return "";
-  return absl::StrCat(missing.describe(), " did not arrive within ", describe(patience.timeout));
+  return absl::StrCat(missing.describe(), roll.if_missing, describe(patience.timeout));
 }
 
-void answer_roll(c10d::Store& store, const Placement& placement) {
+void claim_rank(c10d::Store& store, const Placement& placement) {
   if (placement.rank == 0) store.set("size", std::to_string(placement.size));
   if (const std::string size = store.get_to_str("size"); size != std::to_string(placement.size)) {
     store.set(kProblem, absl::StrCat("WORLD_SIZE is ", size, " on rank 0 but ", placement.size,
@@ -119,33 +113,36 @@ void answer_roll(c10d::Store& store, const Placement& placement) {
                                          : ". Is another job using the same MASTER_PORT, or "
                                            "another host the same --node_rank?"));
   } else {
-    store.set(key("host", placement.rank), host_name());
-    store.add(kArrivals, 1);
+    leave_will(store, kProblem,
+               absl::StrCat("rank ", placement.rank,
+                            " is gone: it was killed or crashed during start-up"));
     return;
   }
   throw Error(store.get_to_str(kProblem));
 }
 
-// Returns every rank's host name.
-std::vector<std::string> roll_call(const Master& master, const Placement& placement,
-                                   Patience patience) {
+// Returns every rank's answer.
+std::vector<std::string> answer_roll(const Master& master, const RollCall& roll,
+                                     const Placement& placement, Patience patience,
+                                     const std::string& answer) {
   c10d::Store& store = *master.store;
-  answer_roll(store, placement);
+  store.set(key(roll.answers, placement.rank), answer);
+  store.add(roll.count, 1);
   std::string problem;
-  std::vector<std::string> hosts;
+  std::vector<std::string> answers;
   if (placement.rank == 0) {
-    problem = call_roll(store, placement.size, patience, hosts);
+    problem = call_roll(store, roll, placement.size, patience, answers);
     if (master.door) {
       // After a failure it stays open, so that late ranks learn why.
       if (problem.empty()) master.door->close();
       if (!problem.empty()) problem += master.door->refusals();
     }
-    store.set(kOutcome, encode(problem, hosts));
+    store.set(roll.outcome, encode(problem, answers));
   } else {
-    const std::string outcome = store.get_to_str(kOutcome);
-    WireReader(outcome).read(problem, hosts);
+    const std::string outcome = store.get_to_str(roll.outcome);
+    WireReader(outcome).read(problem, answers);
   }
-  if (problem.empty()) return hosts;
+  if (problem.empty()) return answers;
   store.add(kInformed, 1);
   if (placement.rank == 0) {
     // The store goes down with this process, and ranks may still be starting.
@@ -155,6 +152,43 @@ std::vector<std::string> roll_call(const Master& master, const Placement& placem
   throw Error(problem);
 }
 
+// A host program's store may wait without limit.
+template <typename Call>
+auto within(Patience patience, Call call) {
+  auto result = call_or_abandon(
+      std::move(call), [&] { return Clock::now() > patience.deadline + (2 * kCourtesyTime); });
+  if (!result) throw Error("rank 0 stopped answering during start-up");
+  return result->get();
+}
+
+Trees link_up(const Master& master, const Placement& placement, const std::string& address,
+              Patience patience) {
+  const StorePtr& store = master.store;
+  const auto connect = [store, placement, address, patience] {
+    const auto directory = [&](const std::string& entry, std::optional<int> parent) {
+      if (!entry.empty()) store->set(key("tree", placement.rank), entry);
+      if (!parent) return std::string();
+      // A call that blocked would keep the store from the thread that looks for problems.
+      poll_until(patience.deadline, [&] { return store->check({key("tree", *parent)}); });
+      if (store->check({key("tree", *parent)})) return store->get_to_str(key("tree", *parent));
+      throw Error(absl::StrCat("rank ", *parent, kLinking.if_missing, describe(patience.timeout)));
+    };
+    return connect_trees(2, first_ranks(placement.size), placement.rank, address, directory,
+                         patience.deadline);
+  };
+  std::vector<TreeLinks> trees;
+  try {
+    if (auto connected = call_or_abandon(connect, [&] { return store->check({kProblem}); }))
+      trees = connected->get();
+  } catch (const Error& error) {
+    if (!store->check({kProblem})) store->set(kProblem, error.what_without_backtrace());
+  }
+  // The ranks that have waited in vain must get to say for whom.
+  patience.deadline += kCourtesyTime / 3;
+  answer_roll(master, kLinking, placement, patience, "");
+  return {std::move(trees.at(0)), std::move(trees.at(1))};
+}
+
 std::string own_address(const Master& master, const Placement& placement, bool one_host) {
   if (one_host || is_single_host(placement)) return loopback_for(placement.master_address);
   if (!placement.interface.empty()) return address_of_interface(placement.interface);
@@ -162,30 +196,26 @@ std::string own_address(const Master& master, const Placement& placement, bool o
 }
 
 Rendezvous meet_at(const Master& master, const Placement& placement, Patience patience) {
-  const StorePtr& store = master.store;
-  Rendezvous result{placement, store};
+  Rendezvous result{placement, master.store};
   std::vector<std::string> hosts{""};
   try {
     if (placement.size > 1) {
-      hosts = run_within(patience.deadline + (2 * kCourtesyTime),
-                         "rank 0 stopped answering during start-up",
-                         [=] { return roll_call(master, placement, patience); });
+      hosts = within(patience, [=] {
+        claim_rank(*master.store, placement);
+        return answer_roll(master, kArrival, placement, patience, host_name());
+      });
       // Containers on different hosts may share a name, so it decides only where nothing else can.
       const bool one_host = placement.master_address.empty() &&
                             std::ranges::count(hosts, hosts.front()) == placement.size;
       result.address = own_address(master, placement, one_host);
-      const auto directory = [&](const std::string& entry, std::optional<int> parent) {
-        if (!entry.empty()) store->set(key("tree", placement.rank), entry);
-        return parent ? store->get_to_str(key("tree", *parent)) : "";
-      };
-      std::vector<TreeLinks> trees =
-          connect_trees(2, first_ranks(placement.size), placement.rank, result.address, directory,
-                        Clock::now() + patience.timeout);
-      result.trees = {std::move(trees[0]), std::move(trees[1])};
+      const Patience anew{patience.timeout};
+      result.trees = within(anew, [=, address = result.address] {
+        return link_up(master, placement, address, anew);
+      });
     }
   } catch (const c10::DistError& error) {
-    throw Error(absl::StrCat("lost touch with the store during start-up: ",
-                             error.what_without_backtrace()));
+    throw Error(
+        absl::StrCat("during start-up, the store failed: ", error.what_without_backtrace()));
   }
   const auto self = hosts.begin() + placement.rank;
   if (placement.local_rank < 0) {

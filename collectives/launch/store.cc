@@ -27,7 +27,7 @@ constexpr milliseconds kMessageTime{5000};
 constexpr char kOutOfFiles[] = "cannot run the store: too many files are open";
 
 // A request is one of these, a key and a value. Numbers are text, as in c10d's stores.
-enum class Request : std::uint8_t { kSet, kAwait, kAdd, kHas, kDelete, kCount };
+enum class Request : std::uint8_t { kSet, kAwait, kAdd, kHas, kDelete, kCount, kWill };
 
 std::int64_t number(const std::string& text) {
   std::int64_t value = 0;
@@ -70,6 +70,9 @@ class StoreClient final : public c10d::Store {
   void wait(const std::vector<std::string>& keys, const milliseconds& timeout) override {
     for (const std::string& key : keys) ask(Request::kAwait, key, timeout);
   }
+  void leave_will(const std::string& key, const std::string& value) {
+    ask(Request::kWill, key, timeout_, value);
+  }
 
  private:
   std::string ask(Request request, const std::string& key, milliseconds timeout,
@@ -82,9 +85,12 @@ class StoreClient final : public c10d::Store {
     if (status == IoStatus::kOk) status = socket_->receive(reply, deadline);
     if (status == IoStatus::kOk) return reply;
     socket_.reset();
-    C10_THROW_ERROR(DistStoreError, status == IoStatus::kTimedOut
-                                        ? absl::StrCat("rank 0 did not give '", key, "' in time")
-                                        : "the connection to rank 0 is closed");
+    // Without a backtrace, which Gloo would pass on in its own message.
+    throw c10::DistStoreError(
+        status == IoStatus::kTimedOut
+            ? absl::StrCat("rank 0 does not respond, or has not been given '", key, "'")
+            : "rank 0 is gone: it was killed, crashed or gave up",
+        nullptr);
   }
 
   std::shared_ptr<StoreServer> server_;
@@ -159,6 +165,10 @@ void StoreServer::answer(int fd) {
     case Request::kDelete:
       reply(fd, absl::StrCat(values_.erase(key)));
       break;
+    case Request::kWill:
+      wills_[fd] = {key, value};
+      reply(fd, "");
+      break;
     case Request::kCount:
       reply(fd, absl::StrCat(values_.size()));
       break;
@@ -180,6 +190,9 @@ void StoreServer::drop(int fd) {
   epoll_ctl(events_.get(), EPOLL_CTL_DEL, fd, nullptr);
   std::erase_if(awaiting_, [fd](const auto& waiter) { return waiter.second == fd; });
   clients_.erase(fd);
+  const auto will = wills_.extract(fd);
+  if (will && !values_.contains(will.mapped().first))
+    store(will.mapped().first, will.mapped().second);
 }
 
 StorePtr store_at(Socket server) {
@@ -194,6 +207,10 @@ StorePtr store_of(std::shared_ptr<StoreServer> server) {
   Socket ours{FileDescriptor(ends[0])};
   server->serve(Socket(FileDescriptor(ends[1])));
   return c10::make_intrusive<StoreClient>(std::move(ours), std::move(server));
+}
+
+void leave_will(c10d::Store& store, const std::string& key, const std::string& value) {
+  if (auto* client = dynamic_cast<StoreClient*>(&store)) client->leave_will(key, value);
 }
 
 }  // namespace lockstep::internal

@@ -10,6 +10,7 @@
 #include <thread>
 #include <torch/csrc/distributed/c10d/Store.hpp>
 
+#include <utility>
 #include "lockstep/collectives/control/mutex.h"
 #include "lockstep/collectives/network/socket.h"
 
@@ -41,6 +42,7 @@ class StoreServer {
   std::map<int, Socket> clients_ ABSL_GUARDED_BY(mutex_);  // By descriptor.
   std::map<std::string, std::string> values_ ABSL_GUARDED_BY(mutex_);
   std::multimap<std::string, int> awaiting_ ABSL_GUARDED_BY(mutex_);
+  std::map<int, std::pair<std::string, std::string>> wills_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };
 
@@ -48,5 +50,8 @@ class StoreServer {
 StorePtr store_at(Socket server);
 // The same, in the server's own process. It keeps the server alive.
 StorePtr store_of(std::shared_ptr<StoreServer> server);
+// Has the server set `key`, unless it is set, once this client has gone. A store of another kind
+// cannot, and does nothing.
+void leave_will(c10d::Store& store, const std::string& key, const std::string& value);
 
 }  // namespace lockstep::internal

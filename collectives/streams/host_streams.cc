@@ -125,6 +125,7 @@ class HostStreams final : public Streams {
 
   void work(Worker& worker) {
     stay_single_threaded();
+    const Monitor::Unheard unheard;
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     MutexLock lock(mutex_);
     while (true) {

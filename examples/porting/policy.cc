@@ -33,7 +33,7 @@ int main() {
     sharded.backward(loss * episode.length(), /*weight=*/episode.length());
     sharded.clip_grad_norm_(0.5);
     optimizer.step();
-    policy::follow(target, agent, 0.1);
+    sharded_target.lerp_(sharded, 0.1);
   }
   join.finish();
   std::cout << "played " << episodes << " episodes\n";

@@ -21,6 +21,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/time/time.h"
 #include "lockstep/examples/transformer/data/loader.h"
+#include "lockstep/examples/transformer/flag_files.h"
 #include "lockstep/tools/transformer/fail.h"
 
 namespace {
@@ -60,10 +61,13 @@ RUN_FLAG(int, io_block_kib, 1024, "With nvme; `lockstep io-bench` finds the best
 RUN_FLAG(int, io_queue_depth, 32, "Blocks in flight per thread");
 RUN_FLAG(int, io_parallelism, 1, "Threads that submit blocks");
 
-RUN_FLAG(std::vector<std::string>, data, {},
-         "Text files, token files (.bin) and folders, separated by commas, or mock for endless "
-         "random tokens");
+RUN_FLAG(
+    std::vector<std::string>, data, {},
+    "Text files, token files (.bin, .npy) and folders, separated by commas, or mock for endless "
+    "random tokens");
 RUN_FLAG(std::vector<std::string>, val_data, {}, "The same, to evaluate on");
+RUN_FLAG(int, token_bits, 0,
+         "16, 32 or 64, for token files with no header. By default 16, where that is plain");
 RUN_FLAG(std::string, deal, "samples",
          "samples: ranks take turns at one order. files: file i goes to rank i mod N");
 RUN_FLAG(bool, shuffle, true, "Shuffle the samples anew in each epoch");
@@ -297,6 +301,8 @@ RunFlags run_flags() {
 
 void check_combinations(const TrainOptions& options) {
   if (options.data.empty()) fail("there is no data: give --data=FILE, a folder or mock");
+  if (const int bits = options.token_bits; bits != 0 && bits != 16 && bits != 32 && bits != 64)
+    fail("--token_bits must be 16, 32 or 64, not ", bits);
   if (options.eval_every > 0 && options.val_data.empty()) fail("--eval_every needs --val_data");
   const ModelOptions& model = options.model_options;
   if (model.strategy == lockstep::Strategy::kDdp && model.replicas > 1) {
@@ -323,7 +329,17 @@ StartOptions parse_flags(int argc, char** argv) {
   absl::FlagsUsageConfig usage;
   usage.contains_help_flags = [](std::string_view file) { return file == __FILE__; };
   absl::SetFlagsUsageConfig(usage);
-  const std::vector<char*> arguments = absl::ParseCommandLine(argc, argv);
+  std::vector<std::string> words = expand_flag_files({argv, argv + argc});
+  std::vector<char*> pointers;
+  for (std::string& word : words) {
+    // A script with CRLF line endings passes it on.
+    if (word.ends_with('\r'))
+      fail("argument '", word.substr(0, word.size() - 1),
+           "' ends in a carriage return; is it from a script with CRLF line endings?");
+    pointers.push_back(word.data());
+  }
+  const std::vector<char*> arguments =
+      absl::ParseCommandLine(static_cast<int>(pointers.size()), pointers.data());
   if (arguments.size() > 1) {
     fail("unexpected argument '", arguments[1], "': write --flag=value, and commas between files");
   }
@@ -345,6 +361,7 @@ TrainOptions read_options(const RunFlags& inherited) {
                                        {{"samples", Deal::kSamples}, {"files", Deal::kFiles}}),
                   .shuffle = absl::GetFlag(FLAGS_shuffle),
                   .seed = absl::GetFlag(FLAGS_seed)},
+      .token_bits = absl::GetFlag(FLAGS_token_bits),
       .seq_len = at_least(FLAGS_seq_len, 1),
       .batch_size = at_least(FLAGS_batch_size, 1),
       .accumulate = at_least(FLAGS_accumulate, 1),

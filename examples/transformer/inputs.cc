@@ -15,6 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr std::int64_t kDefaultSeqLen = 128;
+// No device holds the activations of more.
+constexpr std::int64_t kMostBatchTokens = 1 << 24;
 constexpr std::int64_t kMockValidationSamples = 16;
 
 std::vector<fs::path> tensor_files(const fs::path& folder) {
@@ -62,6 +64,10 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
     fail("--seq_len (", seq_len, ") must not exceed the model's ", config.positions(),
          " positions");
   }
+  if (options.batch_size * seq_len > kMostBatchTokens) {
+    fail("--batch_size (", options.batch_size, ") times --seq_len (", seq_len, ") must not exceed ",
+         kMostBatchTokens, "; for a larger step, use --accumulate");
+  }
   const ModelOptions& model = options.model_options;
   if (model.lora_rank > config.width()) {
     fail("--lora_rank (", model.lora_rank, ") must not exceed the model's width of ",
@@ -71,7 +77,8 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
     fail("--replicas (", model.replicas, ") must divide the number of ranks (", world_size, ")");
   }
 
-  const SampleFormat format = {.seq_len = seq_len, .vocab_size = config.vocab_size()};
+  const SampleFormat format = {
+      .seq_len = seq_len, .vocab_size = config.vocab_size(), .token_bits = options.token_bits};
   Loader training({.paths = options.data,
                    .format = format,
                    .dealing = options.dealing,

@@ -62,6 +62,7 @@ struct TrainOptions {
   std::vector<std::string> data;
   std::vector<std::string> val_data;
   DealOptions dealing;
+  int token_bits{};
   std::optional<std::int64_t> seq_len;
   std::int64_t batch_size{};
   std::int64_t accumulate{};

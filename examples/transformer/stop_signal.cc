@@ -4,6 +4,7 @@
 #include <atomic>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 
 namespace transformer {
 namespace {
@@ -50,5 +51,13 @@ StopSignals::~StopSignals() {
 bool is_asked_to_stop() { return asked; }
 
 bool was_interrupted() { return first_interrupt.load() != Clock::time_point(); }
+
+const char* advice_on_stopping() {
+  if (std::getenv("TORCHELASTIC_RESTART_COUNT") == nullptr ||
+      std::getenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") != nullptr)
+    return nullptr;
+  return "torchrun kills its ranks 30 s after SIGTERM: if a step and a save take longer, raise its "
+         "--shutdown-timeout, or use `lockstep run`";
+}
 
 }  // namespace transformer

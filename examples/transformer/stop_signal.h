@@ -15,5 +15,7 @@ class StopSignals {
 bool is_asked_to_stop();
 /// By Ctrl-C.
 bool was_interrupted();
+/// Null unless the launcher may kill a run that has been asked to stop before it has saved.
+const char* advice_on_stopping();
 
 }  // namespace transformer

@@ -1,12 +1,14 @@
 """Turns text or JSON Lines into a token file for the trainer, with a model's own tokenizer.
 
 A text file is one document. A line of a .jsonl file is {"text": ...}, another document, or
-{"prompt": ..., "response": ...}, an example whose prompt is not trained on. The output is in
-Megatron's format: NAME.bin and NAME.idx, and for examples NAME.mask.
+{"system": ..., "prompt": ..., "response": ...}, an example of which only the response is trained
+on, and whose system text is optional. The output is in Megatron's format: NAME.bin and
+NAME.idx, and for examples NAME.mask.
 """
 
 import argparse
 import array
+import contextlib
 import dataclasses
 import io
 import json
@@ -20,6 +22,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
+# Fields that describe a record, and are no part of its text.
+METADATA = frozenset({"id", "url", "source", "date", "timestamp", "language"})
 # A longer text is tokenised in parts of about this many characters.
 PART_CHARACTERS = 1 << 20
 MAX_LINE_CHARACTERS = 1 << 26
@@ -42,6 +46,10 @@ class Example:
     place: str
     prompt: str
     response: str
+    system: str
+
+    def whole_prompt(self) -> str:
+        return f"{self.system}\n\n{self.prompt}" if self.system else self.prompt
 
 
 def open_text(path: Path) -> TextIO:
@@ -66,20 +74,34 @@ def parts_of(path: Path) -> Iterator[str]:
         yield held
 
 
-def parse_line(place: str, line: str) -> Document | Example:
+def has_text(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(has_text, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and value != ""
+
+
+def parse_line(place: str, line: str, ignored: frozenset[str]) -> Document | Example:
     if len(line) > MAX_LINE_CHARACTERS:
         raise BadInputError(f"{place} has over {MAX_LINE_CHARACTERS} characters")
     try:
         record = json.loads(line)
+        fields = record if isinstance(record, dict) else {}
+        with_text = [name for name in fields if name not in ignored and has_text(fields[name])]
     except (ValueError, RecursionError) as error:
         raise BadInputError(f"{place} is not JSON: {error}") from None
-    fields = record if isinstance(record, dict) else {}
-    prompt, response = fields.get("prompt"), fields.get("response", fields.get("completion"))
     is_example = "prompt" in fields
-    texts = [prompt, response] if is_example else [fields.get("text")]
+    response = "response" if "response" in fields else "completion"
+    roles = ["prompt", response, "system"] if is_example else ["text"]
+    fields["system"] = fields["system"] if "system" in with_text else ""
+    texts = [fields.get(role) for role in roles]
     strings = [text for text in texts if isinstance(text, str)]
     if strings != texts:
         raise BadInputError(f'{place} needs a string "text", or strings "prompt" and "response"')
+    if unknown := [name for name in with_text if name not in roles]:
+        raise BadInputError(
+            f"{place} has text in {json.dumps(unknown[0])}, which would be left out. Move it to"
+            f" {' or '.join(map(json.dumps, roles))}, or name the field with --ignore"
+        )
     try:
         "".join(strings).encode()
     except UnicodeEncodeError:
@@ -87,7 +109,7 @@ def parse_line(place: str, line: str) -> Document | Example:
     return Example(place, *strings) if is_example else Document(place, strings)
 
 
-def records_of(path: Path) -> Iterator[Document | Example]:
+def records_of(path: Path, ignored: frozenset[str]) -> Iterator[Document | Example]:
     if path.suffix.lower() not in JSON_LINES:
         yield Document(str(path), parts_of(path))
         return
@@ -96,7 +118,7 @@ def records_of(path: Path) -> Iterator[Document | Example]:
         for number, line in enumerate(lines, 1):
             # Files that were joined have a mark at each seam.
             if text := line.lstrip("\ufeff").strip():
-                yield parse_line(f"{path}, line {number},", text)
+                yield parse_line(f"{path}, line {number},", text, ignored)
 
 
 class Encoder:
@@ -123,12 +145,27 @@ class Encoder:
         if not is_empty:
             yield self.end
 
+    def turns(self, example: Example) -> list[dict[str, str]]:
+        """If the template refuses or drops a system turn, its text goes into the user's."""
+        from jinja2 import TemplateError  # It comes with transformers.
+
+        turns = [
+            {"role": "system", "content": example.system},
+            {"role": "user", "content": example.prompt},
+        ]
+        with contextlib.suppress(TemplateError):
+            render = self.tokenizer.apply_chat_template
+            if example.system and example.system.strip() in render(turns, tokenize=False):
+                return turns
+        return [{"role": "user", "content": example.whole_prompt()}]
+
     def example(self, example: Example) -> tuple[list[int], int]:
         """Returns its tokens, and how many of them are the prompt's."""
         start, end = self.start, self.end
-        prompt, whole = example.prompt, example.prompt + example.response
+        prompt = example.whole_prompt()
+        whole = prompt + example.response
         if self.chat:
-            turns = [{"role": "user", "content": example.prompt}]
+            turns = self.turns(example)
             render = self.tokenizer.apply_chat_template
             prompt = render(turns, tokenize=False, add_generation_prompt=True)
             turns.append({"role": "assistant", "content": example.response})
@@ -169,8 +206,9 @@ class TokenWriter:
         return b"MMIDIDX\0\0" + counts + b"".join(each.tobytes() for each in arrays)
 
 
-def convert(inputs: list[Path], encoder: Encoder, max_tokens: int | None, draft: Path) -> str:
+def convert(options: argparse.Namespace, encoder: Encoder, draft: Path) -> str:
     """Writes draft.bin and its companions, and returns a summary."""
+    inputs: list[Path] = options.inputs
     ends = array.array("q", [0])
     kind: type | None = None
     cut = dropped = 0
@@ -181,7 +219,7 @@ def convert(inputs: list[Path], encoder: Encoder, max_tokens: int | None, draft:
         writer = TokenWriter(tokens, mask, len(encoder.tokenizer))
         for path in inputs:
             try:
-                for record in records_of(path):
+                for record in records_of(path, METADATA.union(options.ignore)):
                     kind = kind or type(record)
                     if kind is not type(record):
                         raise BadInputError(f"{record.place} mixes documents with examples")
@@ -189,7 +227,7 @@ def convert(inputs: list[Path], encoder: Encoder, max_tokens: int | None, draft:
                         writer.add(encoder.document(record))
                     else:
                         whole, prompt_length = encoder.example(record)
-                        kept = whole[:max_tokens]
+                        kept = whole[: options.max_tokens]
                         if len(kept) <= max(prompt_length, 1):
                             dropped += 1
                             continue
@@ -233,6 +271,7 @@ def main() -> None:
     parser.add_argument("--output", required=True, type=Path, help="NAME.bin")
     parser.add_argument("--chat", action="store_true", help="put examples in the chat template")
     parser.add_argument("--max_tokens", type=int, help="cut longer examples")
+    parser.add_argument("--ignore", action="append", default=[], help="a field to leave out")
     options = parser.parse_args()
     if options.output.suffix != ".bin":
         parser.error("--output must end in .bin")
@@ -249,7 +288,7 @@ def main() -> None:
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".") as folder:
             draft = Path(folder, "draft")
-            summary = convert(options.inputs, encoder, options.max_tokens, draft)
+            summary = convert(options, encoder, draft)
             if output.exists():
                 for path in Path(folder).iterdir():
                     shutil.copymode(output, path)

@@ -17,9 +17,10 @@ int main(int argc, char** argv) {
       std::filesystem::current_path(folder);
     }
     const transformer::StartOptions start = transformer::parse_flags(argc, argv);
-    transformer::train(start, lockstep::init(start.world));
-    // As a shell reports Ctrl-C, so that a script does not go on to its next command.
-    return transformer::was_interrupted() ? kSignalStatusBase + SIGINT : EXIT_SUCCESS;
+    const transformer::Ending ending = transformer::train(start, lockstep::init(start.world));
+    // As a shell reports signals, so that neither a script nor a scheduler takes the run for done.
+    if (transformer::was_interrupted()) return kSignalStatusBase + SIGINT;
+    return ending == transformer::Ending::kStopped ? kSignalStatusBase + SIGTERM : EXIT_SUCCESS;
   } catch (const std::exception& error) {
     std::cerr << "train: " + transformer::message_of(error) + "\n";
     return EXIT_FAILURE;

@@ -70,15 +70,15 @@ void check_ranks_agree(const lockstep::World& world, const TrainOptions& options
 // A run on bytes can go on as it began, and so can a model that has never known a tokenizer.
 void check_text_suits_model(const Inputs& inputs, const std::optional<ResumePoint>& resume_point) {
   const auto& folder = inputs.config.folder;
-  if (!folder || inputs.config.vocab_size() <= kByteVocabulary ||
-      (lockstep::is_checkpoint(*folder) && !has_tokenizer(*folder))) {
-    return;
-  }
+  if (!folder) return;
+  const bool may_know_bytes =
+      inputs.config.vocab_size() <= kByteVocabulary || lockstep::is_checkpoint(*folder);
+  if (may_know_bytes && !has_tokenizer(*folder)) return;
   const bool has_text =
       inputs.training.has_text() || (inputs.validation && inputs.validation->has_text());
   if (has_text && !(resume_point && inputs.training.has_text() &&
                     has_same_data(resume_point->record, inputs.training))) {
-    fail("files other than .bin are read a byte at a time, which are not the tokens of '",
+    fail("files other than .bin and .npy are read a byte at a time, which are not the tokens of '",
          folder->string(), "': convert them with //examples/transformer:tokenise");
   }
 }
@@ -116,7 +116,7 @@ class Trainer : public lockstep::Joinable {
                      }),
         profiler_(world, lockstep::ProfilerOptions().trace(!options.trace.empty())) {}
 
-  void run(const std::optional<ResumePoint>& resume_point) {
+  Ending run(const std::optional<ResumePoint>& resume_point) {
     start_or_resume(resume_point);
     const std::int64_t first_step = step_;
     {
@@ -130,10 +130,11 @@ class Trainer : public lockstep::Joinable {
     if (is_stopping_) {
       note(absl::StrCat("stopped by a signal after step ", step_, "; go on with --output=",
                         output_->path().string(), " --resume=", output_->path().string()));
-      return;
+      return is_at_last_step() ? Ending::kFinished : Ending::kStopped;
     }
     evaluate();
     print_sample();
+    return Ending::kFinished;
   }
 
   /// A joined rank ends each step along with the active ones. So it counts the same steps, takes
@@ -181,7 +182,10 @@ class Trainer : public lockstep::Joinable {
     if (resumed != nullptr) {
       note(absl::StrCat("resumed from ", resumed->folder.string(), " at step ", step_));
     }
-    if (output_ && !is_at_last_step()) note("checkpoints go to " + output_->path().string());
+    if (output_ && !is_at_last_step()) {
+      note("checkpoints go to " + output_->path().string());
+      if (const char* advice = advice_on_stopping()) note(advice);
+    }
     saved_at_ = std::chrono::steady_clock::now();
     restart_clocks();
   }
@@ -402,7 +406,7 @@ std::string message_of(const std::exception& error) {
   return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
 }
 
-void train(const StartOptions& start, const lockstep::World& world) {
+Ending train(const StartOptions& start, const lockstep::World& world) {
   try {
     const std::optional<ResumePoint> resume_point =
         find_resume_point(world, start.resume, start.output);
@@ -415,7 +419,7 @@ void train(const StartOptions& start, const lockstep::World& world) {
     std::optional<OutputFolder> output;
     if (options.checkpoints.save) output.emplace(world, options.checkpoints.output, resume_point);
     torch::manual_seed(options.dealing.seed);
-    Trainer(options, world, std::move(inputs), std::move(output), resume_point.has_value())
+    return Trainer(options, world, std::move(inputs), std::move(output), resume_point.has_value())
         .run(resume_point);
   } catch (const std::exception& error) {
     world.abort(message_of(error));

@@ -15,9 +15,9 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/consensus.h"
 #include "lockstep/collectives/control/progress.h"
 #include "lockstep/collectives/network/wire.h"
-#include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
 #include "lockstep/fsdp/checkpoint/saving/paced_write.h"
 #include "lockstep/fsdp/transfer/assemble.h"
@@ -171,6 +171,7 @@ void write_archive(const torch::nn::Module& module, ModelState& model, const fs:
   const Layout& layout = model.context.layout;
   all_or_none(runtime, [&] {
     model.context.require_values();
+    model.module.require_same_tensors();
     for (const auto& item : module.named_parameters()) {
       if (is_paged(item.value())) layout.index_of(item.value(), "save_archive");
     }

@@ -38,6 +38,7 @@ struct Contents {
   std::vector<ShardedEntry> sharded{};  // The same list on all ranks.
   std::vector<WholeEntry> shared{};     // Only the source's are stored. All have the weights.
   std::vector<WholeEntry> per_rank{};
+  std::vector<WholeEntry> owned{};  // No other rank has these, so they keep their names.
 };
 
 // The first model's tensors have no prefix, and all else has one that this knows.

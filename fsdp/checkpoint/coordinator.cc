@@ -9,9 +9,9 @@
 #include "absl/crc/crc32c.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/consensus.h"
 #include "lockstep/collectives/network/wire.h"
 #include "lockstep/collectives/world_access.h"
-#include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/checkpoint/format/json.h"
 #include "lockstep/fsdp/checkpoint/format/series.h"
 #include "lockstep/fsdp/checkpoint/loading/opening.h"
@@ -64,6 +64,7 @@ Coordinator::Coordinator(World world, CallSite site) : world_(std::move(world)) 
 }
 
 Coordinator::~Coordinator() {
+  const Monitor::Unheard unheard;
   try {
     if (draft_) {
       draft_->await_files();

@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/consensus.h"
 #include "lockstep/fsdp/checkpoint/archive.h"
-#include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
 #include "lockstep/fsdp/checkpoint/format/manifest.h"
 #include "lockstep/fsdp/checkpoint/format/series.h"

@@ -16,6 +16,7 @@
 #include "lockstep/fsdp/dispatch/embedding_shortcut.h"
 #include "lockstep/fsdp/dispatch/parameter_write.h"
 #include "lockstep/fsdp/dispatch/pins.h"
+#include "lockstep/fsdp/dispatch/set_data.h"
 #include "lockstep/fsdp/libtorch/cudnn.h"
 #include "lockstep/fsdp/libtorch/operator_traits.h"
 #include "lockstep/fsdp/libtorch/tensor_arguments.h"
@@ -114,20 +115,6 @@ void run_item_by_item(const Call& call) {
   for (const std::vector<at::Tensor>& result : results) call.stack.emplace_back(result);
 }
 
-void check_set_data(const at::Tensor& before, const at::Tensor& after) {
-  if (!is_paged(before)) return;
-  if (is_paged(after) && &PagedStorage::of(after) == &PagedStorage::of(before) &&
-      after.storage_offset() == before.storage_offset() && after.dtype() == before.dtype() &&
-      after.sizes() == before.sizes() && after.strides() == before.strides()) {
-    return;
-  }
-  throw Error(
-      "a sharded parameter cannot be replaced, as set_data and Module::to would. Choose the dtype "
-      "before fully_shard, which moves the model to its device itself. Change values with copy_, "
-      "and "
-      "give torch::load the device: torch::load(model, path, world.device())");
-}
-
 // Pointing the parameter elsewhere would take it out of its unit, so the values are copied.
 void set_by_copying(const Call& call) {
   const std::span<c10::IValue> arguments = call.arguments();
@@ -184,9 +171,14 @@ void record(const Call& call, const OperatorTraits& traits) {
 
 void page(const Call& call, const OperatorTraits& traits) {
   const std::span<c10::IValue> arguments = call.arguments();
+  for (const c10::IValue& argument : arguments) {
+    for_each_tensor(argument, [](const at::Tensor& tensor) {
+      if (is_paged(tensor)) refuse_outdated(tensor);
+    });
+  }
   switch (traits.kind) {
     case Kind::kSetData:
-      check_set_data(arguments[0].toTensor(), arguments[1].toTensor());
+      prepare_set_data(arguments[0].toTensor(), arguments[1].toTensor());
       [[fallthrough]];
     case Kind::kNeedsNoBytes:
       call.run();

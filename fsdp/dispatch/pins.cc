@@ -12,6 +12,7 @@ Pins::~Pins() {
     const Runtime::Lock lock(group.model->runtime);
     for (const int unit : group.units) group.model->pager->unpin(unit);
     try {
+      const Monitor::Unheard unheard;
       if (group.units.size() > 1) group.model->pager->evict_over_budget();
     } catch (const WorldError&) {  // NOLINT(bugprone-empty-catch)
       // The next call will throw it again.

@@ -21,6 +21,7 @@ void RawAccess::wait() {
 }
 
 RawAccess::~RawAccess() {
+  const Monitor::Unheard unheard;
   for (const auto& [model, units] : pins_.groups().first(open_groups_)) {
     Runtime& runtime = model->runtime;
     const Runtime::Lock lock(runtime);

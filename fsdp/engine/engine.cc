@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/network/wire.h"
 #include "lockstep/collectives/world_access.h"
+#include "lockstep/fsdp/engine/blend.h"
 #include "lockstep/fsdp/engine/summary.h"
 #include "lockstep/offload/host_cache.h"
 
@@ -71,9 +72,10 @@ std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
 Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
     : context_(runtime, plan, settings),
       local_tensors_(runtime, plan),
-      state_{context_, shards_, local_tensors_, plan.names} {}
+      state_{context_, shards_, local_tensors_, plan.names, plan.module} {}
 
 Engine::~Engine() {
+  const Monitor::Unheard unheard;
   try {
     // The memory goes back to an allocator that knows of the compute stream alone.
     for (const Stream stream : kSideStreams) {
@@ -102,6 +104,18 @@ void Engine::take_over(const std::shared_ptr<Engine>& handle) {
   local_tensors_.start();
   tracker_.tap_parameters(handle);
   placeholders_->take_cleared();
+  listener_ = BackwardListener::start([alive = std::weak_ptr(handle)] {
+    if (const std::shared_ptr<Engine> engine = alive.lock()) engine->hear_backward();
+  });
+}
+
+void Engine::hear_backward() {
+  const Runtime::Lock lock(runtime());
+  if (placeholders_->has_cleared()) {
+    has_backward_after_clearing_ = true;
+  } else {
+    ledger_.note_any_backward();
+  }
 }
 
 std::string Engine::summary() const { return summarize(context_); }
@@ -140,12 +154,38 @@ void Engine::sync_gradients(CallSite site) {
 }
 
 at::Tensor Engine::clip_grad_norm(const std::vector<int>& parameters, double max_norm,
-                                  CallSite site) {
+                                  double norm_type, CallSite site) {
   return meet(
       context_.meeting(Call::kClip,
-                       absl::StrCat("clip_grad_norm_(", describe(parameters), ", ", max_norm, ")"),
-                       abbreviate(parameters), max_norm),
+                       absl::StrCat("clip_grad_norm_(", describe(parameters), ", ", max_norm,
+                                    norm_type == 2 ? "" : absl::StrCat(", ", norm_type), ")"),
+                       abbreviate(parameters), max_norm, norm_type),
       site);
+}
+
+void Engine::clip_grad_value(const std::vector<int>& parameters, double limit, CallSite site) {
+  meet(context_.meeting(Call::kClamp,
+                        absl::StrCat("clip_grad_value_(", describe(parameters), ", ", limit, ")"),
+                        abbreviate(parameters), limit),
+       site);
+}
+
+void Engine::replace_gradient(int parameter, const at::Tensor& values, CallSite site) {
+  runtime().sequencer().meet(
+      context_.meeting(Call::kEditGradient,
+                       absl::StrCat("edit_gradient('", layout().parameters[parameter].name, "')"),
+                       parameter),
+      site,
+      [&](const Attendance& attendance) { gradients_.replace(attendance, parameter, values); },
+      [this] { return tally(); });
+}
+
+void Engine::lerp(Engine& end, double weight, CallSite site) {
+  check_blend(state_, end.state_);
+  meet(context_.meeting(Call::kLerp,
+                        absl::StrCat("lerp_(model #", end.context_.id, ", ", weight, ")"),
+                        end.context_.id, weight),
+       site);
 }
 
 at::Tensor Engine::full_gradient(int parameter, CallSite site) {
@@ -165,24 +205,26 @@ void Engine::set_divide_factor(std::optional<double> factor, CallSite site) {
 }
 
 bool Engine::step(const Attendance& attendance, const std::vector<int>& parameters,
-                  bool update_rounds, Update update) {
+                  UpdateTraits traits, Update update) {
   shards_.check_changeable();
   const std::vector<Ledger::Share> shares = gradients_.complete(attendance);
   const bool skipped = std::ranges::all_of(parameters, [&](int i) { return shares[i].weightless; });
   const std::vector<Gradient> ready = gradients_.of(parameters, shares);
   Uses uses;
+  for (const Gradient& gradient : ready) uses.writes.push_back(gradient.sum.use());
   std::set<int> changed_flats;
-  for (const Gradient& gradient : ready) {
-    const Flat& flat = layout().flat_of(gradient.parameter);
-    uses.writes.insert(uses.writes.end(),
-                       {gradient.sum.use(), flat.shard.use(), flat.sent_shard().use()});
-    changed_flats.insert(layout().parameters[gradient.parameter].flat);
+  for (const int index : parameters) {
+    if (!traits.changes_all && !shares[index].scale) continue;
+    const Parameter& parameter = layout().parameters[index];
+    const Flat& flat = layout().flats[parameter.flat];
+    uses.writes.insert(uses.writes.end(), {flat.shard.use(), flat.sent_shard().use()});
+    if (!traits.rounds) changed_flats.insert(parameter.flat);
     // A graph from before the step must refuse to run backward, as it does in plain libtorch.
-    layout().parameters[gradient.parameter].tensor.unsafeGetTensorImpl()->bump_version();
+    if (shares[index].scale) parameter.tensor.unsafeGetTensorImpl()->bump_version();
   }
-  if (update_rounds) changed_flats.clear();
-  shards_.change("step", uses, {changed_flats.begin(), changed_flats.end()},
-                 [&] { update(ready); });
+  shards_.change("step", uses, {changed_flats.begin(), changed_flats.end()}, [&] {
+    if (!skipped) update(ready);
+  });
   gradients_.clear(parameters);
   // Backwards that did not reach another optimizer's parameters must not dilute a later one that
   // does.
@@ -229,7 +271,10 @@ std::string Engine::describe(const Request& request) const {
 
 void Engine::catch_up() {
   const std::vector<int> cleared = placeholders_->take_cleared();
+  const bool has_backward = std::exchange(has_backward_after_clearing_, false);
   if (!cleared.empty()) meet(zero_grad_of(cleared), kUnknownSite);
+  if (has_backward) ledger_.note_any_backward();
+  if (runtime().on_training_thread()) listener_->follow_this_thread();
 }
 
 void Engine::end_join(int last_joiner) { local_tensors_.unify_buffers(last_joiner); }
@@ -272,7 +317,22 @@ at::Tensor Engine::perform(const Meeting& meeting, const Attendance& attendance)
       break;
     case Call::kClip: {
       const std::vector<int> parameters = expand(arguments.next<std::vector<int>>());
-      return gradients_.clip(attendance, parameters, arguments.next<double>());
+      const auto max_norm = arguments.next<double>();
+      return gradients_.clip(attendance, parameters, max_norm, arguments.next<double>());
+    }
+    case Call::kClamp: {
+      const std::vector<int> parameters = expand(arguments.next<std::vector<int>>());
+      gradients_.clamp(attendance, parameters, arguments.next<double>());
+      break;
+    }
+    case Call::kEditGradient:
+      gradients_.replace(attendance, arguments.next<int>(), {});
+      break;
+    case Call::kLerp: {
+      const auto end =
+          runtime().sequencer().find(arguments.next<ParticipantId>(), meeting.description);
+      blend(state_, dynamic_cast<Engine&>(*end).state_, arguments.next<double>());
+      break;
     }
     case Call::kGradient:
       return gradients_.whole(attendance, arguments.next<int>());

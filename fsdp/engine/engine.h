@@ -11,6 +11,7 @@
 #include "lockstep/fsdp/engine/model_state.h"
 #include "lockstep/fsdp/engine/paged_model.h"
 #include "lockstep/fsdp/gradients/gradients.h"
+#include "lockstep/fsdp/libtorch/backward_listener.h"
 #include "lockstep/fsdp/shard_options.h"
 
 namespace lockstep::internal {
@@ -41,16 +42,22 @@ class Engine final : public Participant {
 
   // These bracket ShardedModel::backward.
   void begin_weighted_backward(double weight) ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
-  void end_weighted_backward() ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock) {
-    ledger_.end_weighted_backward();
+  void end_weighted_backward(double weight, bool has_completed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock) {
+    ledger_.end_weighted_backward(weight, has_completed);
   }
 
   // Meetings.
   void zero_grad(const std::vector<int>& parameters, CallSite site)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
   void sync_gradients(CallSite site) ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
-  at::Tensor clip_grad_norm(const std::vector<int>& parameters, double max_norm, CallSite site)
+  at::Tensor clip_grad_norm(const std::vector<int>& parameters, double max_norm, double norm_type,
+                            CallSite site) ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  void clip_grad_value(const std::vector<int>& parameters, double limit, CallSite site)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  void replace_gradient(int parameter, const at::Tensor& values, CallSite site)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+  void lerp(Engine& end, double weight, CallSite site) ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
   at::Tensor full_gradient(int parameter, CallSite site)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
   void set_divide_factor(std::optional<double> factor, CallSite site)
@@ -60,10 +67,13 @@ class Engine final : public Participant {
   Tally tally() const { return gradients_.tally(); }
 
   // Lets `update` change the shards of those `parameters` that have a gradient, and clears their
-  // gradients. Returns false if the step was skipped for want of weight. With `update_rounds`, it
-  // is `update` that keeps the rounded shards in step.
+  // gradients. Returns false if the step was skipped for want of weight.
+  struct UpdateTraits {
+    bool rounds;       // It keeps the rounded shards in step.
+    bool changes_all;  // Those without a gradient too.
+  };
   using Update = absl::FunctionRef<void(std::span<const Gradient>)>;
-  bool step(const Attendance& attendance, const std::vector<int>& parameters, bool update_rounds,
+  bool step(const Attendance& attendance, const std::vector<int>& parameters, UpdateTraits traits,
             Update update);
 
   // See Gradients::unscale.
@@ -81,6 +91,7 @@ class Engine final : public Participant {
  private:
   Ledger::All all_ledgers() const;
   void take_over(const std::shared_ptr<Engine>& handle);
+  void hear_backward();
 
   // No list stands for all parameters, which keeps the usual meeting small.
   std::vector<int> abbreviate(const std::vector<int>& parameters) const;
@@ -105,6 +116,8 @@ class Engine final : public Participant {
   BackwardTracker tracker_{context_, pager_,  staging_,
                            reducer_, ledger_, [this] { local_tensors_.note_backward(); }};
   std::unique_ptr<Placeholders> placeholders_;
+  std::shared_ptr<BackwardListener> listener_;
+  bool has_backward_after_clearing_ = false;  // It counts once the clearing has taken effect.
   PagedModel paged_{context_.runtime, context_.layout, context_.settings, &context_.team,
                     &pager_,          &tracker_,       &shards_};
   ModelState state_;

@@ -142,12 +142,11 @@ void InitialValues::build_and_send(const std::vector<int>& parameters,
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     const int parameter = parameters[i];
     // Now, so that all ranks build at once.
-    const at::Tensor built =
-        builders[i] == runtime.rank() ? take_elements(parameter) : at::Tensor();
+    at::Tensor built = builders[i] == runtime.rank() ? take_elements(parameter) : at::Tensor();
     transfers.push_back({{{builders[i], {{}, {0, layout.parameters[parameter].whole_size()}}}},
                          [&layout, parameter](int rank) { return layout.part_of(parameter, rank); },
                          layout.flat_of(parameter).master_dtype,
-                         [built] { return built; }});
+                         [built = std::move(built)] { return built; }});
   }
   redistribute(runtime, runtime.transport(), transfers,
                [&](std::size_t i, const at::Tensor& owned) { store(parameters[i], owned); });
@@ -156,7 +155,7 @@ void InitialValues::build_and_send(const std::vector<int>& parameters,
 at::Tensor InitialValues::take_elements(int parameter) {
   Origin& origin = origins_[parameter];
   return context_.layout.parameters[parameter].elements_of(
-      origin.lineage ? replay(*origin.lineage) : std::move(origin.values));
+      origin.lineage ? replay(*origin.lineage) : std::exchange(origin.values, {}));
 }
 
 void InitialValues::store(int parameter, const at::Tensor& owned) {

@@ -15,6 +15,7 @@ struct ModelState {
   LocalTensors& local_tensors;
   // Every name of every parameter and buffer. A tied one has several.
   std::vector<NamedTensor> names;
+  ModuleWatch module;
 };
 
 }  // namespace lockstep::internal

@@ -76,6 +76,7 @@ void Shards::attend(const Meeting& meeting, const Attendance& attendance) {
 
 void Shards::change(const char* label, const Uses& uses, const std::vector<int>& to_round,
                     absl::FunctionRef<void()> write) {
+  ++change_count_;
   pager_.evict_all();
   pager_.begin_update();
   // Also if `write` stops halfway, operators must read what the shards now have.
@@ -115,6 +116,7 @@ Meeting Shards::meeting(Call call, int flat, const Range& range) const {
 }
 
 void Shards::store(int index, const Range& range, const at::Tensor& values, const RankSet& active) {
+  ++change_count_;
   const Settings& settings = context_.settings;
   const Flat& flat = context_.layout.flats[index];
   // The first active rank that has the same box gives the values. All want the whole range, for

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include <cstdint>
 #include "absl/functional/function_ref.h"
 #include "lockstep/fsdp/engine/initial_values.h"
 #include "lockstep/fsdp/layout/model_context.h"
@@ -32,6 +33,8 @@ class Shards {
   void write(int flat, const Range& range, const at::Tensor& values);
   void attend(const Meeting& meeting, const Attendance& attendance);
 
+  // How often they have been changed, which is the same on all ranks.
+  std::int64_t change_count() const { return change_count_; }
   // Throws if they cannot all be changed now.
   void check_changeable() const { pager_.check_unpinned(); }
   // For the body of a meeting. Drops what was gathered, runs `write` on the compute stream, and
@@ -48,6 +51,7 @@ class Shards {
 
   ModelContext& context_;
   Pager& pager_;
+  std::int64_t change_count_ = 0;
   std::optional<InitialValues> initial_;  // While the model awaits its load.
 };
 

@@ -4,7 +4,10 @@
 
 #include <limits>
 
+#include <ATen/ops/full.h>
+#include <ATen/ops/linalg_vector_norm.h>
 #include <algorithm>
+#include <cmath>
 #include "lockstep/fsdp/transfer/assemble.h"
 
 namespace lockstep::internal {
@@ -12,6 +15,24 @@ namespace {
 
 // As in torch::nn::utils::clip_grad_norm_.
 constexpr double kClipEpsilon = 1e-6;
+
+// A norm before its root is taken. For the maximum, there is none.
+at::Tensor powered(const at::Tensor& norm, double norm_type) {
+  return std::isinf(norm_type) ? norm : norm.pow(norm_type);
+}
+
+at::Tensor powered_norm(std::span<const kernels::ScaledTensor> parts, c10::Device device,
+                        double norm_type, ReduceOp op) {
+  if (norm_type == 2) return kernels::squared_norm(parts, device);
+  const at::Tensor total = at::zeros({}, at::dtype(at::kDouble).device(device));
+  for (const auto& [values, scale] : parts) {
+    if (values.numel() == 0) continue;
+    const at::Tensor norm =
+        at::linalg_vector_norm(values, norm_type, std::nullopt, false, at::kDouble);
+    combine(total, powered(norm.mul(scale), norm_type), op);
+  }
+  return total;
+}
 
 }  // namespace
 
@@ -26,6 +47,7 @@ std::vector<double> Gradients::counts() const {
 Tally Gradients::tally() const { return Tally(counts()); }
 
 std::vector<Ledger::Share> Gradients::complete(const Attendance& attendance) {
+  if (!attendance.active.contains(context_.runtime.rank())) ledger_.forget_unattributed();
   const int flats = context_.layout.flat_count();
   const std::vector<double> own = counts();
   const std::vector<double> totals =
@@ -58,23 +80,42 @@ std::vector<Gradient> Gradients::of(const std::vector<int>& parameters,
 }
 
 at::Tensor Gradients::clip(const Attendance& attendance, const std::vector<int>& parameters,
-                           double max_norm) {
+                           double max_norm, double norm_type) {
   const std::vector<Gradient> found = of(parameters, complete(attendance));
-  at::Tensor length = norm(found);
+  at::Tensor length = norm(found, norm_type);
   scale(found, length.add(kClipEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1),
         length.isfinite());
   return length;
 }
 
+void Gradients::clamp(const Attendance& attendance, const std::vector<int>& parameters,
+                      double limit) {
+  Offloader& offloader = *context_.offloader;
+  for (const Gradient& gradient : of(parameters, complete(attendance))) {
+    context_.streams.run(Stream::kCompute, "clamp", {.writes = {gradient.sum.use()}}, [&] {
+      const at::Tensor most =
+          at::full({}, limit / gradient.scale, at::dtype(at::kDouble).device(offloader.home()));
+      // The factor may be zero, like the limit.
+      if (gradient.factor.defined()) most.div_(gradient.factor.to(offloader.home())).nan_to_num_(0);
+      const at::Tensor bound = most.to(gradient.sum.dtype());
+      offloader.sweep(gradient.sum, Access::kUpdate,
+                      [&](const at::Tensor& part) { part.clamp_(bound.neg(), bound); });
+    });
+  }
+}
+
 at::Tensor Gradients::unscale(const Attendance& attendance, const std::vector<int>& parameters,
                               const at::Tensor& loss_scale) {
   const std::vector<Gradient> found = of(parameters, complete(attendance));
-  const at::Tensor overflows = total("overflow", found, [](auto parts, c10::Device device) {
-    std::vector<at::Tensor> values;
-    for (const kernels::ScaledTensor& part : parts) values.push_back(part.values);
-    return kernels::any_non_finite(values, device).to(at::kDouble);
-  });
-  sum_over_copy("overflow", overflows);
+  const at::Tensor overflows = total(
+      "overflow", found,
+      [](auto parts, c10::Device device) {
+        std::vector<at::Tensor> values;
+        for (const kernels::ScaledTensor& part : parts) values.push_back(part.values);
+        return kernels::any_non_finite(values, device).to(at::kDouble);
+      },
+      ReduceOp::kSum);
+  combine_over_copy("overflow", overflows, ReduceOp::kSum);
   scale(found, loss_scale.reciprocal(), overflows.eq(0));
   return overflows.gt(0);
 }
@@ -88,6 +129,23 @@ at::Tensor Gradients::whole(const Attendance& attendance, int parameter) {
   return values;
 }
 
+void Gradients::replace(const Attendance& attendance, int parameter, const at::Tensor& values) {
+  const Gradient gradient = of({parameter}, complete(attendance)).at(0);
+  const Layout& layout = context_.layout;
+  const Parameter& shapes = layout.parameters[parameter];
+  const Transfer transfer{
+      .sources = {{attendance.active.list().front(), {{}, {0, shapes.whole_size()}}}},
+      .wanted_by = [&](int rank) { return layout.part_of(parameter, rank); },
+      .dtype = gradient.sum.dtype(),
+      .give = [&] { return shapes.elements_of(values); }};
+  const at::Tensor mine = redistribute(context_.runtime, context_.runtime.transport(), transfer);
+  sums_.forget_factor(parameter);
+  if (mine.numel() == 0) return;
+  context_.streams.run(
+      Stream::kCompute, "replace gradient", {.reads = {mine}, .writes = {gradient.sum.use()}},
+      [&] { context_.offloader->store(Stream::kCompute, gradient.sum, mine, 1 / gradient.scale); });
+}
+
 void Gradients::clear(const std::vector<int>& parameters) {
   staging_.clear(parameters);
   sums_.clear(parameters, [this] { reducer_.await(); });
@@ -97,19 +155,24 @@ void Gradients::clear(const std::vector<int>& parameters) {
   }
 }
 
-at::Tensor Gradients::norm(std::span<const Gradient> gradients) {
-  const c10::Device device = context_.runtime.device();
-  const at::Tensor squares = at::zeros({}, at::dtype(at::kDouble).device(device));
+at::Tensor Gradients::norm(std::span<const Gradient> gradients, double norm_type) {
+  const ReduceOp op = std::isinf(norm_type) ? ReduceOp::kMax : ReduceOp::kSum;
+  const at::Tensor all = at::zeros({}, at::dtype(at::kDouble).device(context_.runtime.device()));
+  const auto measure = [&](auto parts, c10::Device device) {
+    return powered_norm(parts, device, norm_type, op);
+  };
   for_each_factor(gradients, [&](std::span<const Gradient> run) {
-    const at::Tensor part = total("norm", run, kernels::squared_norm);
-    squares.add_(run[0].factor.defined() ? part.mul(run[0].factor.square()) : part);
+    const at::Tensor part = total("norm", run, measure, op);
+    combine(all, run[0].factor.defined() ? part.mul(powered(run[0].factor, norm_type)) : part, op);
   });
-  sum_over_copy("norm", squares);
-  return squares.sqrt();
+  // NCCL's maximum would drop a NaN.
+  if (op == ReduceOp::kMax) all.nan_to_num_(/*nan=*/norm_type, /*posinf=*/norm_type);
+  combine_over_copy("norm", all, op);
+  return powered(all, std::isinf(norm_type) ? norm_type : 1 / norm_type);
 }
 
-at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradients,
-                            Measure measure) {
+at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradients, Measure measure,
+                            ReduceOp op) {
   Offloader& offloader = *context_.offloader;
   std::vector<Job> jobs;
   std::vector<double> scales;
@@ -128,17 +191,17 @@ at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradien
     offloader.sweep(jobs, [&](std::span<const Chunk> chunks) {
       std::vector<kernels::ScaledTensor> parts;
       for (const Chunk& chunk : chunks) parts.push_back({chunk.tensors[0], scales[chunk.job]});
-      sum.add_(measure(parts, offloader.home()));
+      combine(sum, measure(parts, offloader.home()), op);
     });
   });
   return sum.to(context_.runtime.device());
 }
 
 // Replicas hold the same sums, so they need not be asked.
-void Gradients::sum_over_copy(const char* label, const at::Tensor& values) {
+void Gradients::combine_over_copy(const char* label, const at::Tensor& values, ReduceOp op) {
   context_.runtime.communicate(label, values,
-                               [&group = context_.copy_group, values](Stream stream) {
-                                 group.all_reduce(stream, values.view(-1), ReduceOp::kSum);
+                               [&group = context_.copy_group, values, op](Stream stream) {
+                                 group.all_reduce(stream, values.view(-1), op);
                                });
 }
 

@@ -36,14 +36,18 @@ class Gradients {
                            const std::vector<Ledger::Share>& shares) const;
 
   // Returns the norm before clipping.
-  at::Tensor clip(const Attendance& attendance, const std::vector<int>& parameters,
-                  double max_norm);
+  at::Tensor clip(const Attendance& attendance, const std::vector<int>& parameters, double max_norm,
+                  double norm_type);
+  void clamp(const Attendance& attendance, const std::vector<int>& parameters, double limit);
   // Divides by `loss_scale`. Returns a bool scalar for whether any value was not finite, in which
   // case the next step leaves these parameters alone.
   at::Tensor unscale(const Attendance& attendance, const std::vector<int>& parameters,
                      const at::Tensor& loss_scale);
   // One gradient, whole and in its parameter's shape, or an undefined tensor.
   at::Tensor whole(const Attendance& attendance, int parameter);
+  // Replaces a gradient with the first active rank's `values`, as whole() gave them. They are
+  // undefined on a rank that has joined.
+  void replace(const Attendance& attendance, int parameter, const at::Tensor& values);
 
   void clear(const std::vector<int>& parameters);
 
@@ -51,13 +55,14 @@ class Gradients {
   // The ledger's, and then for each flat whether it has yet to be reduced.
   std::vector<double> counts() const;
 
-  at::Tensor norm(std::span<const Gradient> gradients);
-  // Adds up what `measure` gives for the parts of the gradients' sums, as a double on the device.
-  // Summed over the copy group, that has each element once.
+  at::Tensor norm(std::span<const Gradient> gradients, double norm_type);
+  // Combines what `measure` gives for the parts of the gradients' sums, as a double on the device.
+  // Combined over the copy group, that has each element once. `op` is kSum or kMax.
   using Measure =
       absl::FunctionRef<at::Tensor(std::span<const kernels::ScaledTensor>, c10::Device)>;
-  at::Tensor total(const char* label, std::span<const Gradient> gradients, Measure measure);
-  void sum_over_copy(const char* label, const at::Tensor& values);
+  at::Tensor total(const char* label, std::span<const Gradient> gradients, Measure measure,
+                   ReduceOp op);
+  void combine_over_copy(const char* label, const at::Tensor& values, ReduceOp op);
   // The factor stays on the device. Where `valid` is false it becomes NaN, on which optimizers
   // skip.
   void scale(std::span<const Gradient> gradients, const at::Tensor& factor,

@@ -11,6 +11,9 @@ namespace {
 // counts. A flag counts teams once summed.
 enum Count : std::uint8_t { kReached, kPlainHere, kPlainAnywhere, kFixedCounts };
 
+// The source of plain backwards, before it is known what they reach.
+constexpr Ledger::ModelId kNoModel = 0;
+
 double flag(bool value) { return value ? 1 : 0; }
 
 Ledger::Share share_of(std::span<const double> totals, std::optional<double> fixed_divisor) {
@@ -44,12 +47,26 @@ void Ledger::begin_weighted_backward(double weight) {
     for (Entry& entry : ledger->entries_of(self)) entry.weight += weight;
     ledger->weighted_source_ = self;
   }
-  note_reached_by(self);
 }
 
-void Ledger::end_weighted_backward() {
-  for (const auto& [id, ledger] : all_()) ledger->weighted_source_.reset();
+void Ledger::end_weighted_backward(double weight, bool has_completed) {
+  const All all = all_();
+  const ModelId self = id_among(all);
+  if (has_completed) note_reached_by(self);
+  for (const auto& [id, ledger] : all) {
+    ledger->weighted_source_.reset();
+    if (has_completed) continue;
+    for (Entry& entry : ledger->entries_of(self))
+      entry.weight = std::max(0.0, entry.weight - weight);
+  }
 }
+
+void Ledger::note_any_backward() {
+  if (weighted_source_) return;
+  for (Entry& entry : entries_of(kNoModel)) entry.plain = true;
+}
+
+void Ledger::forget_unattributed() { entries_.erase(kNoModel); }
 
 void Ledger::note_backward() {
   if (weighted_source_) {
@@ -79,7 +96,9 @@ void Ledger::withdraw_from_unreached(std::span<const double> flags) const {
   const ModelId self = id_among(all);
   auto reached = flags.begin();
   for (const auto& [id, ledger] : all) {
-    if (*reached++ == 0 && id != self) ledger->entries_.erase(self);
+    if (*reached++ != 0 || id == self) continue;
+    ledger->entries_.erase(self);
+    ledger->entries_.erase(kNoModel);
   }
 }
 

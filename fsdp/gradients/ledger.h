@@ -24,9 +24,14 @@ class Ledger {
   // `all` lists the world's ledgers, this one included, and the same ones on every rank.
   Ledger(int parameters, std::function<All()> all) : reached_(parameters), all_(std::move(all)) {}
 
-  // These bracket ShardedModel::backward, whose loss may reach other models too.
+  // These two bracket ShardedModel::backward, whose loss may reach other models too.
   void begin_weighted_backward(double weight);
-  void end_weighted_backward();
+  // One that has thrown gives its weight back, since it will be tried again or left out.
+  void end_weighted_backward(double weight, bool has_completed);
+  // A backward has begun, which may reach no model at all. Its rank counts all the same.
+  void note_any_backward();
+  // For a rank that has joined: those backwards were not for a step of this model.
+  void forget_unattributed();
   // A backward of either kind has reached this model.
   void note_backward();
   void note_gradient(int parameter) { reached_[parameter] = true; }

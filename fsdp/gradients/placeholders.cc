@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include <algorithm>
+#include <functional>
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/error.h"
 
@@ -29,16 +31,14 @@ std::vector<int> Placeholders::take_cleared() {
       grad.reset();
       throw Error(absl::StrCat("the grad() of sharded parameter '", parameter.name,
                                "' was assigned to, which has no effect. Gradients come from "
-                               "backward; to change one, use register_hook on the parameter"));
+                               "backward; to change one, use ShardedModel::edit_gradient"));
     }
   }
   std::vector<int> cleared;
   for (int i = 0; i < layout_.parameter_count(); ++i) {
     const at::Tensor& tensor = layout_.parameters[i].tensor;
     at::Tensor& grad = tensor.mutable_grad();
-    if (states_[i] == State::kZeroed || (states_[i] == State::kPlaced && !grad.defined())) {
-      cleared.push_back(i);
-    }
+    if (is_cleared(i)) cleared.push_back(i);
     if (!grad.defined() && tensor.requires_grad()) {
       grad = storage_->make_tensor(tensor.scalar_type(), tensor.sizes(),
                                    std::vector<std::int64_t>(tensor.dim(), 0), i);
@@ -48,12 +48,23 @@ std::vector<int> Placeholders::take_cleared() {
   return cleared;
 }
 
+bool Placeholders::has_cleared() const {
+  return std::ranges::any_of(all_indices(layout_.parameter_count()),
+                             std::bind_front(&Placeholders::is_cleared, this));
+}
+
+bool Placeholders::is_cleared(int parameter) const {
+  return states_[parameter] == State::kZeroed ||
+         (states_[parameter] == State::kPlaced &&
+          !layout_.parameters[parameter].tensor.grad().defined());
+}
+
 void Placeholders::refuse_use() {
   throw Error(
       "this gradient is sharded, and grad() is only a placeholder. In place of a torch::optim "
-      "optimizer use lockstep::AdamW or lockstep::Optimizer::wrap, and in place of "
-      "clip_grad_norm_ use ShardedModel::clip_grad_norm_. To read it, use "
-      "ShardedModel::full_gradient");
+      "optimizer use lockstep::AdamW or lockstep::Optimizer::wrap. To clip it, use "
+      "ShardedModel::clip_grad_norm_ or clip_grad_value_; to read it, ShardedModel::full_gradient; "
+      "and to change it, ShardedModel::edit_gradient");
 }
 
 }  // namespace lockstep::internal

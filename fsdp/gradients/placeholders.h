@@ -19,11 +19,14 @@ class Placeholders {
   // The parameters whose gradients the user has cleared since the last call. Puts their
   // placeholders back, and gives one to every parameter that has been unfrozen.
   std::vector<int> take_cleared();
+  bool has_cleared() const;
 
   [[noreturn]] static void refuse_use();
 
  private:
   enum class State : std::uint8_t { kAbsent, kPlaced, kZeroed };
+
+  bool is_cleared(int parameter) const;
 
   const Layout& layout_;
   c10::intrusive_ptr<PagedStorage> storage_;

@@ -1,13 +1,22 @@
 #include "lockstep/fsdp/gradients/reducer.h"
 
-#include <bit>
 #include <utility>
 
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/sum.h>
+#include <vector>
 #include "lockstep/fsdp/layout/group_view.h"
-#include "lockstep/kernels/kernels.h"
+#include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
 namespace {
+
+// A sum in fp16 overflows, and scaling its terms down first would lose the smallest. So they only
+// travel in fp16.
+bool sums_in_float(const ModelContext& context, const Flat& flat) {
+  return flat.reduce_dtype == at::kHalf && context.shard_group.size() > 1 &&
+         !context.settings.reduce_scatter;
+}
 
 // The work of one reduce, on the reduce stream.
 struct Reduction {
@@ -15,27 +24,42 @@ struct Reduction {
   Transport* replicas;  // Null if they are left for later.
   CustomCollective reduce_scatter;
   CustomCollective hook;
-  double headroom;
+  bool in_float;
+
+  // Where this rank's part of the sum ends up.
+  at::Tensor result(const at::Tensor& whole) const {
+    if (!in_float) return shards.part(whole, shards.rank());
+    return whole.narrow(0, 0, 2 * whole.numel() / shards.size()).view(at::kFloat);
+  }
 
   void run(const at::Tensor& whole) const {
-    if (headroom != 1) kernels::cast(whole, whole, 1 / headroom);
     const GroupView group(shards, Stream::kReduce);
     if (reduce_scatter) {
       reduce_scatter(whole, group);
+    } else if (in_float) {
+      exchange_and_sum(whole);
     } else {
       group.reduce_scatter(whole);
     }
-    const at::Tensor mine = shards.part(whole, shards.rank());
+    const at::Tensor mine = result(whole);
     if (hook) hook(mine, group);
     if (replicas != nullptr) replicas->all_reduce(Stream::kReduce, mine, ReduceOp::kSum);
   }
-};
 
-// What fp16 gradients are divided by on their way, so that no sum of finite ones overflows. A power
-// of two rounds nothing.
-double headroom(const Flat& flat, int ranks) {
-  return flat.reduce_dtype == at::kHalf ? std::bit_ceil(static_cast<unsigned>(ranks)) : 1;
-}
+  void exchange_and_sum(const at::Tensor& whole) const {
+    const at::Tensor terms =
+        at::empty_like(whole);  // It belongs to this stream, which alone uses it.
+    std::vector<at::Tensor> incoming;
+    std::vector<at::Tensor> outgoing;
+    for (int rank = 0; rank < shards.size(); ++rank) {
+      incoming.push_back(as_bytes(shards.part(terms, rank)));
+      outgoing.push_back(as_bytes(shards.part(whole, rank)));
+    }
+    shards.all_to_all(Stream::kReduce, incoming, outgoing);
+    at::Tensor sum = result(whole);
+    at::sum_out(sum, terms.view({shards.size(), -1}), 0, /*keepdim=*/false, at::kFloat);
+  }
+};
 
 }  // namespace
 
@@ -84,7 +108,7 @@ void Reducer::sum_replicas(int flat) {
   const at::Tensor values = context_.pool.acquire(sum.numel(), sum.dtype(), Stream::kCompute);
   streams.run(Stream::kCompute, "load sum", {.reads = {sum.use()}, .writes = {values}},
               [&] { context_.offloader->load(Stream::kCompute, values, sum); });
-  run_into_sum("sum replicas", values, all_reduce(values), values, sum, 1, /*adds=*/false);
+  run_into_sum("sum replicas", values, all_reduce(values), values, sum, /*adds=*/false);
 }
 
 void Reducer::await() {
@@ -103,8 +127,8 @@ bool Reducer::takes_fragments(int flat) const {
   const Flat& shape = context_.layout.flats[flat];
   return context_.shard_group.sums_fragments() && context_.replica_group.size() == 1 &&
          last_stream() == Stream::kReduce && shape.reduce_dtype == shape.master_dtype &&
-         headroom(shape, context_.settings.team_count()) == 1 &&
-         !context_.settings.reduce_scatter && !context_.settings.reduce_hook;
+         shape.reduce_dtype != at::kHalf && !context_.settings.reduce_scatter &&
+         !context_.settings.reduce_hook;
 }
 
 void Reducer::lend(int index, FragmentedGradients gradients) {
@@ -147,20 +171,19 @@ void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
                             .replicas = sums_replicas ? &context_.replica_group : nullptr,
                             .reduce_scatter = context_.settings.reduce_scatter,
                             .hook = context_.settings.reduce_hook,
-                            .headroom = headroom(flat, context_.settings.team_count())};
+                            .in_float = sums_in_float(context_, flat)};
   run_into_sum(
-      "reduce", whole, [reduction, whole] { reduction.run(whole); },
-      context_.shard_group.part(whole, context_.shard_group.rank()), sum, reduction.headroom,
+      "reduce", whole, [reduction, whole] { reduction.run(whole); }, reduction.result(whole), sum,
       /*adds=*/before != Covers::kNothing && !forgets);
   if (reach == Reach::kEveryRank) sum_replicas(index);
 }
 
 void Reducer::run_into_sum(const char* label, const at::Tensor& buffer, Streams::Task reduce,
-                           const at::Tensor& result, const Slab& sum, double scale, bool adds) {
+                           const at::Tensor& result, const Slab& sum, bool adds) {
   Streams& streams = context_.streams;
   const Stream last = last_stream();
   const auto store = [=, offloader = context_.offloader] {
-    offloader->store(last, sum, result, scale, adds);
+    offloader->store(last, sum, result, /*scale=*/1, adds);
   };
   streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
   if (last == Stream::kReduce) {

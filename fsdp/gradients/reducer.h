@@ -42,7 +42,7 @@ class Reducer {
   void count(int index);
   // Runs `reduce` on the reduce stream, and then puts `result` into the sum, or adds it.
   void run_into_sum(const char* label, const at::Tensor& buffer, Streams::Task reduce,
-                    const at::Tensor& result, const Slab& sum, double scale, bool adds);
+                    const at::Tensor& result, const Slab& sum, bool adds);
   Stream last_stream() const;
   void retire_in_flight();
 

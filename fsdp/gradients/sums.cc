@@ -36,6 +36,11 @@ void Sums::multiply(std::span<const Gradient> gradients, const at::Tensor& facto
   });
 }
 
+void Sums::forget_factor(int parameter) {
+  at::Tensor& factor = factors_[parameter];
+  if (factor.defined()) factor = factor.mul(0).add_(1);  // A NaN stays.
+}
+
 void Sums::clear(std::span<const int> parameters, absl::FunctionRef<void()> await_reduces) {
   const Layout& layout = context_.layout;
   std::vector<std::size_t> cleared(flats_.size());

@@ -36,6 +36,8 @@ class Sums {
   // Multiplies their sums by a scalar tensor. This is put off, so that an optimizer can fold it
   // into its own pass.
   void multiply(std::span<const Gradient> gradients, const at::Tensor& factor);
+  // For a sum that is about to be replaced. A step that was to be skipped still is.
+  void forget_factor(int parameter);
 
   // `await_reduces` is called before a sum is written.
   void clear(std::span<const int> parameters, absl::FunctionRef<void()> await_reduces);

@@ -162,6 +162,10 @@ void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolic
   Unit& unit = units.back();
   Flat wanted = flat_for(parameter.tensor, unit_count() - 1, policy);
   wanted.tier = settings.tiers.shards;
+  // Replicas sum where they send, and a sum in fp16 overflows.
+  if (wanted.reduce_dtype == at::kHalf && settings.replicate.size() > 1 &&
+      (settings.shard.size() == 1 || settings.reduce_scatter))
+    wanted.reduce_dtype = at::kFloat;
   auto place = std::ranges::find_if(unit.flats, [&](int i) { return can_share(flats[i], wanted); });
   if (place == unit.flats.end()) {
     place = unit.flats.insert(place, flat_count());

@@ -24,7 +24,18 @@ enum class Action : std::uint8_t {
 };
 
 // A model's meetings.
-enum class Call : std::uint8_t { kZeroGrad, kSync, kClip, kGradient, kDivide, kRead, kWrite };
+enum class Call : std::uint8_t {
+  kZeroGrad,
+  kSync,
+  kClip,
+  kClamp,
+  kGradient,
+  kEditGradient,
+  kDivide,
+  kRead,
+  kWrite,
+  kLerp
+};
 
 // What the parts of one model's engine have in common. All of them need the runtime's Lock.
 struct ModelContext {
@@ -40,7 +51,8 @@ struct ModelContext {
         team(runtime, ranks_along(runtime.rank(), {settings.tensor})),
         layout(plan, settings),
         pool(streams, runtime.device()),
-        offloader(std::make_shared<Offloader>(settings.tiers, streams, runtime.device())) {}
+        offloader(std::make_shared<Offloader>(settings.tiers, streams, runtime.device(),
+                                              runtime.monitor().timeout())) {}
 
   // A request about `subject`, which belongs to `unit`. Forward comes before backward, then the
   // earlier model, then the unit that is reached first.

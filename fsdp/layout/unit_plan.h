@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lockstep/fsdp/libtorch/module_tree.h"
+#include "lockstep/fsdp/libtorch/module_watch.h"
 #include "lockstep/fsdp/shard_options.h"
 
 namespace lockstep::internal {
@@ -27,6 +28,7 @@ struct UnitPlan {
   std::vector<NamedTensor> ignored;
   // Every name of every parameter and buffer. A tied one has several.
   std::vector<NamedTensor> names;
+  ModuleWatch module;
 };
 
 bool path_matches(const std::string& pattern, const std::string& path);

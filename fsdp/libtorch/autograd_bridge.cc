@@ -51,6 +51,8 @@ std::optional<int> current_graph_task() {
   return task == -1 ? std::nullopt : std::optional(task);
 }
 
+bool has_chosen_inputs() { return !autograd::get_current_graph_task_exec_info()->empty(); }
+
 bool is_differentiating() {
   const std::optional<int> task = current_graph_task();
   return task && task != recomputing_task && !c10::GradMode::is_enabled();
@@ -73,8 +75,7 @@ void replace_first_gradient(const at::Tensor& output,
 }
 
 bool gradient_is_observed(const at::Tensor& leaf) {
-  return c10::GradMode::is_enabled() || !autograd::get_current_graph_task_exec_info()->empty() ||
-         !autograd::impl::hooks(leaf).empty();
+  return c10::GradMode::is_enabled() || has_chosen_inputs() || !autograd::impl::hooks(leaf).empty();
 }
 
 // The leaf holds its accumulator only weakly. The kind of pointer depends on libtorch's version.

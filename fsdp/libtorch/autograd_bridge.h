@@ -12,6 +12,8 @@ namespace lockstep::internal {
 
 // The graph task that this thread is working on, if it is inside a backward.
 std::optional<int> current_graph_task();
+// Whether the current graph task computes only some gradients, as for autograd::grad.
+bool has_chosen_inputs();
 
 // Whether this thread runs the operators of a backward itself, and not forward code inside one.
 bool is_differentiating();

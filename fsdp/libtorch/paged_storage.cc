@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include <iterator>
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
@@ -52,7 +53,31 @@ std::shared_ptr<PagedModel> PagedStorage::model() const {
 }
 
 void PagedStorage::point_at(const at::Tensor& buffer) {
-  set_data_ptr_noswap(at::DataPtr(buffer.defined() ? buffer.data_ptr() : nullptr, device()));
+  memory_ = buffer.defined() ? buffer.data_ptr() : nullptr;
+  set_data_ptr_noswap(at::DataPtr(memory_, device()));
+  for (const auto& [begin, follower] : followers_)
+    follower->set_data_ptr_noswap(at::DataPtr(memory_, device()));
+}
+
+void PagedStorage::set_open(bool open) {
+  is_open_ = open;
+  set_throws_on_access(*this, !open);
+  for (const auto& [begin, follower] : followers_) set_throws_on_access(*follower, !open);
+}
+
+c10::intrusive_ptr<PagedStorage> PagedStorage::hand_over(std::int64_t begin, std::int64_t end,
+                                                         PagedStorage& first) {
+  outdated_[begin] = end;
+  if (this != &first) set_throws_on_access(*this, true);
+  auto next = c10::make_intrusive<PagedStorage>(model_, flat_, nbytes(), device());
+  next->set_data_ptr_noswap(at::DataPtr(first.memory_, device()));
+  set_throws_on_access(*next, !first.is_open_);
+  return first.followers_[begin] = next;
+}
+
+bool PagedStorage::is_outdated(const at::Tensor& tensor) const {
+  const auto after = outdated_.upper_bound(tensor.storage_offset());
+  return after != outdated_.begin() && tensor.storage_offset() < std::prev(after)->second;
 }
 
 at::Tensor PagedStorage::make_tensor(at::ScalarType dtype, at::IntArrayRef sizes,

@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <memory>
 
+#include <map>
+#include <optional>
+#include <vector>
 #include "lockstep/fsdp/libtorch/unobserved.h"
 
 namespace lockstep::internal {
@@ -37,14 +40,27 @@ class PagedStorage final : public c10::StorageImpl {
   // Borrows the memory of `buffer`, or gives it up if that is undefined. The storage must be
   // closed.
   void point_at(const at::Tensor& buffer);
-  void set_open(bool open) { set_throws_on_access(*this, !open); }
+  void set_open(bool open);
 
   at::Tensor make_tensor(at::ScalarType dtype, at::IntArrayRef sizes, at::IntArrayRef strides,
                          std::int64_t offset);
 
+  // From now on, tensors that begin in elements [begin, end) of this storage are *outdated*, and
+  // those elements are reached through the one that is returned, which follows the flat's first.
+  c10::intrusive_ptr<PagedStorage> hand_over(std::int64_t begin, std::int64_t end,
+                                             PagedStorage& first);
+  bool is_outdated(const at::Tensor& tensor) const;
+
+  // The tensor that set_data was last given for the parameter that this storage was made for.
+  std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> donor;
+
  private:
   std::weak_ptr<PagedModel> model_;
   int flat_;
+  void* memory_ = nullptr;
+  bool is_open_ = false;
+  std::map<std::int64_t, std::int64_t> outdated_;                       // Ends, by beginning.
+  std::map<std::int64_t, c10::intrusive_ptr<PagedStorage>> followers_;  // By beginning.
 };
 
 }  // namespace lockstep::internal

@@ -4,6 +4,7 @@
 
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/libtorch/module_tree.h"
+#include "lockstep/fsdp/libtorch/module_watch.h"
 #include "lockstep/fsdp/options_access.h"
 
 namespace lockstep::internal {
@@ -39,6 +40,16 @@ ModuleNode module_tree(const torch::jit::Module& root, const ShardOptions& optio
   torch::jit::overrideCanFuseOnCPU(false);
   torch::jit::overrideCanFuseOnGPU(false);
   return visit("", root);
+}
+
+// TorchScript rebinds buffers as a matter of course, and LocalTensors follows that.
+ModuleWatch watch_module(const torch::jit::Module& module) {
+  return ModuleWatch([module](bool /*with_buffers*/) {
+    ModuleWatch::Tensors tensors;
+    for (const auto& each : module.named_parameters())
+      tensors.parameters.push_back({each.name, each.value});
+    return tensors;
+  });
 }
 
 }  // namespace lockstep::internal

@@ -6,6 +6,8 @@
 #include <memory>
 #include <utility>
 
+#include <map>
+#include "lockstep/fsdp/engine/model_state.h"
 #include "lockstep/fsdp/optim/update_rule.h"
 #include "lockstep/kernels/kernels.h"
 #include "lockstep/offload/memory.h"
@@ -36,19 +38,19 @@ kernels::AdamWSettings settings_of(const torch::optim::AdamWOptions& options) {
 
 class AdamWRule final : public UpdateRule {
  public:
-  AdamWRule(const Optimizer::ParamGroups& shards, Offloader& offloader) : offloader_(offloader) {
-    for (const torch::optim::OptimizerParamGroup& group : shards) {
-      settings_of(as_adamw(group.options()));
-      groups_.emplace_back(group.params().size());
-    }
-  }
+  explicit AdamWRule(Offloader& offloader) : offloader_(offloader) {}
 
+  std::string describe() const override { return "fused"; }
+  void check_options(const torch::optim::OptimizerOptions& options) const override {
+    settings_of(as_adamw(options));
+  }
+  void add_groups(std::span<const NewGroup> /*groups*/) override {}
   bool rounds() const override { return true; }
 
-  void update(std::span<const Group> groups) override {
-    for (std::size_t i = 0; i < groups.size(); ++i) {
-      for_each_factor<Target>(groups[i].targets, [&](std::span<const Target> run) {
-        update_run(groups_[i], run, as_adamw(*groups[i].options));
+  void update(const Step& step) override {
+    for (const Group& group : step.groups) {
+      for_each_factor<Target>(group.targets, [&](std::span<const Target> run) {
+        update_run(run, as_adamw(*group.options));
       });
     }
   }
@@ -57,15 +59,15 @@ class AdamWRule final : public UpdateRule {
     return as_adamw(options).amsgrad() ? 3 : 2;
   }
 
-  State state(std::size_t group, std::size_t index) override {
-    const Kept& kept = groups_[group][index];
+  State state(int parameter) override {
+    const Kept& kept = kept_[parameter];
     if (!kept.step.defined()) return {};
     return {kept.step.item<std::int64_t>(), kept.moments};
   }
 
-  void set_state(std::size_t group, std::size_t index, State state) override {
-    groups_[group][index] = {state.step ? new_count(*state.step) : at::Tensor(),
-                             std::move(state.moments)};
+  void set_state(int parameter, State state) override {
+    kept_[parameter] = {state.step ? new_count(*state.step) : at::Tensor(),
+                        std::move(state.moments)};
   }
 
  private:
@@ -80,12 +82,11 @@ class AdamWRule final : public UpdateRule {
     return allocate(1, at::kLong, offloader_.home()).fill_(value);
   }
 
-  void update_run(std::vector<Kept>& group, std::span<const Target> targets,
-                  const torch::optim::AdamWOptions& options) {
+  void update_run(std::span<const Target> targets, const torch::optim::AdamWOptions& options) {
     constexpr std::array kMoments{"exp_avg", "exp_avg_sq", "max_exp_avg_sq"};
     std::vector<Job> jobs;
     for (const Target& target : targets) {
-      Kept& kept = group[target.index];
+      Kept& kept = kept_[target.parameter];
       if (!kept.step.defined()) kept.step = new_count(0);
       Job& job =
           jobs.emplace_back(Job{{target.param, Access::kUpdate}, {target.sum, Access::kRead}});
@@ -106,7 +107,7 @@ class AdamWRule final : public UpdateRule {
     offloader_.sweep(jobs, [&](std::span<const Chunk> chunks) {
       std::vector<kernels::AdamWSlice> slices;
       for (const auto& [job, begin, is_last, tensors] : chunks) {
-        const at::Tensor& step = group[targets[job].index].step;
+        const at::Tensor& step = kept_[targets[job].parameter].step;
         slices.push_back(
             {.param = tensors[0],
              .grad = tensors[1],
@@ -122,12 +123,11 @@ class AdamWRule final : public UpdateRule {
   }
 
   Offloader& offloader_;
-  std::vector<std::vector<Kept>> groups_;
+  std::map<int, Kept> kept_;  // By parameter.
 };
 
-std::unique_ptr<UpdateRule> make_adamw_rule(const Optimizer::ParamGroups& shards,
-                                            Offloader& offloader) {
-  return std::make_unique<AdamWRule>(shards, offloader);
+std::unique_ptr<UpdateRule> make_adamw_rule(ModelState& model) {
+  return std::make_unique<AdamWRule>(*model.context.offloader);
 }
 
 }  // namespace
@@ -139,6 +139,7 @@ AdamW::AdamW(const ShardedModel& model, const torch::optim::AdamWOptions& option
 AdamW::AdamW(const ShardedModel& model, const ParamGroups& groups,
              const torch::optim::AdamWOptions& defaults, CallSite site)
     : Optimizer(model, groups, std::make_unique<torch::optim::AdamWOptions>(defaults),
-                RuleBuilder(internal::make_adamw_rule), site) {}
+                internal::OptionsType::of<torch::optim::AdamWOptions>(), internal::make_adamw_rule,
+                site) {}
 
 }  // namespace lockstep

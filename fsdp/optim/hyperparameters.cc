@@ -93,11 +93,11 @@ std::string optimizer_kind(const optim::OptimizerOptions& options) {
   return "custom";
 }
 
-void require_elementwise(const optim::OptimizerOptions& options) {
+void refuse_line_search(const optim::OptimizerOptions& options) {
   if (dynamic_cast<const optim::LBFGSOptions*>(&options) != nullptr) {
     throw Error(
-        "LBFGS cannot be sharded: it is not elementwise, as its update of one element depends on "
-        "all others. Use SGD, Adam, AdamW, RMSprop or Adagrad");
+        "LBFGS cannot be sharded: within one step it evaluates the loss again at other weights. "
+        "Use an optimizer that needs one gradient a step");
   }
 }
 

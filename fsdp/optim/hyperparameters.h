@@ -20,7 +20,7 @@ std::string describe_hyperparameters(torch::optim::OptimizerOptions& options);
 // "AdamW", "SGD" and so on, or "custom". Checkpoints store it.
 std::string optimizer_kind(const torch::optim::OptimizerOptions& options);
 
-// Throws if these are the options of an optimizer that needs whole tensors.
-void require_elementwise(const torch::optim::OptimizerOptions& options);
+// Throws if these are the options of an optimizer that searches along a line.
+void refuse_line_search(const torch::optim::OptimizerOptions& options);
 
 }  // namespace lockstep::internal

@@ -1,7 +1,10 @@
 #include "lockstep/fsdp/optim/optimizer.h"
 
 #include "lockstep/fsdp/model_access.h"
+#include "lockstep/fsdp/optim/owner_rule.h"
 #include "lockstep/fsdp/optim/sharded_optimizer.h"
+#include "lockstep/fsdp/optim/slice_rules.h"
+#include "lockstep/fsdp/optim/stock_state.h"
 
 namespace lockstep {
 namespace {
@@ -12,29 +15,35 @@ namespace {
       "holds only a part of its state. Use lockstep::Checkpointer");
 }
 
+std::unique_ptr<internal::UpdateRule> rule_for(internal::ModelState& model,
+                                               const internal::WrappedType& type,
+                                               std::optional<UpdateScope> chosen) {
+  const UpdateScope scope = chosen.value_or(
+      internal::is_stock(*type.type) ? UpdateScope::kElementwise : UpdateScope::kWholeModel);
+  if (scope == UpdateScope::kElementwise) return internal::make_slice_rule(model, type);
+  return internal::make_owner_rule(model, type, /*per_tensor=*/scope == UpdateScope::kPerTensor);
+}
+
 }  // namespace
 
 Optimizer::Optimizer(const ShardedModel& model, const ParamGroups& groups,
                      std::unique_ptr<torch::optim::OptimizerOptions> defaults,
-                     const RuleBuilder& build, CallSite site)
+                     const internal::OptionsType& options_type, const RuleBuilder& build,
+                     CallSite site)
     : torch::optim::Optimizer(ParamGroups(), std::move(defaults)) {
-  // Not add_param_group, whose treatment of a group's own options differs between versions.
-  for (const torch::optim::OptimizerParamGroup& group : groups) {
-    param_groups_.emplace_back(group.params(),
-                               (group.has_options() ? group.options() : *defaults_).clone());
-  }
-  impl_ = std::make_unique<internal::ShardedOptimizer>(internal::ModelAccess::engine(model),
-                                                       param_groups_, build, site);
+  const std::shared_ptr<internal::Engine>& engine = internal::ModelAccess::engine(model);
+  impl_ = std::make_unique<internal::ShardedOptimizer>(engine, build(engine->state()), *defaults_,
+                                                       options_type, param_groups_);
+  impl_->start(groups, site);
 }
 
 Optimizer::Optimizer(const ShardedModel& model, const ParamGroups& groups,
                      std::unique_ptr<torch::optim::OptimizerOptions> defaults,
-                     const TorchBuilder& build, CallSite site)
-    : Optimizer(model, groups, std::move(defaults),
-                RuleBuilder([&](const ParamGroups& shards, internal::Offloader& offloader) {
-                  return internal::make_torch_rule(build(shards), offloader);
-                }),
-                site) {}
+                     const internal::WrappedType& type, std::optional<UpdateScope> scope,
+                     CallSite site)
+    : Optimizer(
+          model, groups, std::move(defaults), type.options,
+          [&](internal::ModelState& state) { return rule_for(state, type, scope); }, site) {}
 
 Optimizer::Optimizer(Optimizer&& other) noexcept
     : torch::optim::Optimizer(static_cast<torch::optim::Optimizer&&>(other)),
@@ -44,7 +53,7 @@ Optimizer::Optimizer(Optimizer&& other) noexcept
 
 Optimizer::~Optimizer() = default;
 
-void Optimizer::step(CallSite site) { impl_->step(site); }
+void Optimizer::step(CallSite site) { impl_->step(/*had_closure=*/false, site); }
 
 at::Tensor Optimizer::step(LossClosure closure) {
   at::Tensor loss;
@@ -52,8 +61,12 @@ at::Tensor Optimizer::step(LossClosure closure) {
     const c10::AutoGradMode with_grad(true);
     loss = closure();
   }
-  impl_->step(internal::kUnknownSite);
+  impl_->step(static_cast<bool>(closure), internal::kUnknownSite);
   return loss;
+}
+
+void Optimizer::add_param_group(const torch::optim::OptimizerParamGroup& group, CallSite site) {
+  impl_->add_group(group, site);
 }
 
 void Optimizer::zero_grad(CallSite site) { impl_->zero_grad(site); }

@@ -9,43 +9,62 @@
 #include <utility>
 #include <vector>
 
+#include <optional>
 #include "lockstep/collectives/call_site.h"
 #include "lockstep/fsdp/optim/schedule.h"
+#include "lockstep/fsdp/optim/wrapped_type.h"
 #include "lockstep/fsdp/sharded_model.h"
 
 namespace lockstep {
 
 namespace internal {
-class Offloader;
+struct ModelState;
 class ShardedOptimizer;
 class UpdateRule;
 }  // namespace internal
 
-/// Steps this rank's shards of a model. Parameter groups name the module's own parameters, as for
-/// any libtorch optimizer, and cannot be added later. Their options may change between steps:
-/// active ranks must agree on them, and joined ranks adopt them. The inherited state() stays empty.
-/// Inside a Join, keep it until finish() has returned.
+/// What the update of one element depends on, and so what a wrapped optimizer must see at once.
+enum class UpdateScope : std::uint8_t {
+  /// Anything, as when it clips by a global norm. Rank 0 keeps all parameters whole, with their
+  /// gradients and state, and steps them for everyone. This is always right.
+  kWholeModel,
+  /// Its own tensor, as in LAMB. Each parameter has an optimizer of its own, on a rank that keeps
+  /// it
+  /// whole, so the ranks share the work and the memory.
+  kPerTensor,
+  /// Itself and the options: not its tensor's shape, nor random numbers. Each rank steps its own
+  /// slice of each parameter, which has one dimension. Nothing moves.
+  kElementwise,
+};
+
+/// Steps a sharded model. Parameter groups name the module's own parameters, as for any libtorch
+/// optimizer. Their options may change between steps: active ranks must agree on them, and joined
+/// ranks adopt them. The inherited state() stays empty. Inside a Join, keep it until finish() has
+/// returned.
 class Optimizer : public torch::optim::Optimizer {
  public:
   using ParamGroups = std::vector<torch::optim::OptimizerParamGroup>;
 
-  /// Collective, over all ranks: none may have joined. Runs a torch::optim optimizer on the shards:
-  /// `wrap<torch::optim::SGD>(model, options)`. It must treat each element on its own, as SGD,
-  /// Adam, RMSprop and Adagrad do. Of an options type that is not libtorch's, joined ranks adopt
-  /// only the learning rate.
+  /// Collective, over all ranks: none may have joined. Runs any torch::optim optimizer that can be
+  /// built from groups and options: `wrap<torch::optim::SGD>(model, options)`. By default, the
+  /// scope is kElementwise for libtorch's own types and kWholeModel for all others. Throws if a
+  /// rank has no room for what it would keep.
+  ///
+  /// A checkpoint has what the type's `save` writes. Options of your own type reach joined ranks
+  /// and checkpoints through their `serialize`.
   template <typename TorchOptimizer, typename Options>
   static Optimizer wrap(const ShardedModel& model, const ParamGroups& groups,
-                        const Options& defaults, CallSite site = CallSite::current()) {
-    const auto build = [&defaults](const ParamGroups& shards) {
-      return std::make_unique<TorchOptimizer>(shards, defaults);
-    };
-    return Optimizer(model, groups, std::make_unique<Options>(defaults), build, site);
+                        const Options& defaults, std::optional<UpdateScope> scope = std::nullopt,
+                        CallSite site = CallSite::current()) {
+    return Optimizer(model, groups, std::make_unique<Options>(defaults),
+                     internal::WrappedType::of<TorchOptimizer>(defaults), scope, site);
   }
   /// Collective, likewise. The same, for all of the model's parameters.
   template <typename TorchOptimizer, typename Options>
   static Optimizer wrap(const ShardedModel& model, const Options& options,
+                        std::optional<UpdateScope> scope = std::nullopt,
                         CallSite site = CallSite::current()) {
-    return wrap<TorchOptimizer>(model, ParamGroups{model.parameters()}, options, site);
+    return wrap<TorchOptimizer>(model, ParamGroups{model.parameters()}, options, scope, site);
   }
 
   Optimizer(Optimizer&& other) noexcept;
@@ -59,6 +78,11 @@ class Optimizer : public torch::optim::Optimizer {
   void step(CallSite site = CallSite::current());
   /// Collective. Calls `closure` first, if there is one, and returns its result.
   at::Tensor step(LossClosure closure) override;
+
+  /// Collective. Adds parameters that the optimizer does not have yet, such as newly unfrozen ones.
+  /// To resume, add the same groups before loading.
+  void add_param_group(const torch::optim::OptimizerParamGroup& group,
+                       CallSite site = CallSite::current());
 
   /// Collective. Discards the gradients of this optimizer's parameters.
   void zero_grad(CallSite site = CallSite::current());
@@ -85,16 +109,13 @@ class Optimizer : public torch::optim::Optimizer {
   friend class Checkpointer;
   friend class GradScaler;
 
-  using RuleBuilder = std::function<std::unique_ptr<internal::UpdateRule>(const ParamGroups&,
-                                                                          internal::Offloader&)>;
+  using RuleBuilder = std::function<std::unique_ptr<internal::UpdateRule>(internal::ModelState&)>;
   Optimizer(const ShardedModel& model, const ParamGroups& groups,
-            std::unique_ptr<torch::optim::OptimizerOptions> defaults, const RuleBuilder& build,
-            CallSite site);
-
-  using TorchBuilder = std::function<std::unique_ptr<torch::optim::Optimizer>(const ParamGroups&)>;
+            std::unique_ptr<torch::optim::OptimizerOptions> defaults,
+            const internal::OptionsType& options_type, const RuleBuilder& build, CallSite site);
   Optimizer(const ShardedModel& model, const ParamGroups& groups,
-            std::unique_ptr<torch::optim::OptimizerOptions> defaults, const TorchBuilder& build,
-            CallSite site);
+            std::unique_ptr<torch::optim::OptimizerOptions> defaults,
+            const internal::WrappedType& type, std::optional<UpdateScope> scope, CallSite site);
 
   std::unique_ptr<internal::ShardedOptimizer> impl_;
 };

@@ -3,14 +3,15 @@
 #include <torch/optim/optimizer.h>
 
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
+#include <span>
 #include "lockstep/fsdp/engine/engine.h"
 #include "lockstep/fsdp/optim/schedule.h"
 #include "lockstep/fsdp/optim/update_rule.h"
+#include "lockstep/fsdp/optim/wrapped_type.h"
 
 namespace lockstep::internal {
 
@@ -19,11 +20,11 @@ namespace lockstep::internal {
 class ShardedOptimizer final : public Participant {
  public:
   using Groups = std::vector<torch::optim::OptimizerParamGroup>;
-  using RuleBuilder = std::function<std::unique_ptr<UpdateRule>(const Groups&, Offloader&)>;
 
-  // Collective. `groups` are the user's, whose options may change between steps.
-  ShardedOptimizer(std::shared_ptr<Engine> engine, Groups& groups, const RuleBuilder& build,
-                   CallSite site);
+  // `groups` are those that the user sees, whose options may change between steps. It is empty.
+  ShardedOptimizer(std::shared_ptr<Engine> engine, std::unique_ptr<UpdateRule> rule,
+                   const torch::optim::OptimizerOptions& defaults, const OptionsType& options_type,
+                   Groups& groups);
   ShardedOptimizer(const ShardedOptimizer&) = delete;
   ShardedOptimizer& operator=(const ShardedOptimizer&) = delete;
   ~ShardedOptimizer() override;
@@ -31,8 +32,12 @@ class ShardedOptimizer final : public Participant {
   // The groups have moved.
   void rebind(Groups& groups) { groups_ = &groups; }
 
-  void step(CallSite site);
+  // Meetings. The first comes once, before all else.
+  void start(const Groups& groups, CallSite site);
+  void add_group(const torch::optim::OptimizerParamGroup& group, CallSite site);
+  void step(bool had_closure, CallSite site);
   void zero_grad(CallSite site);
+
   void set_schedule(Schedule schedule) { schedule_ = std::move(schedule); }
   double schedule_factor() const;
   std::int64_t step_count() const { return step_count_; }
@@ -49,34 +54,47 @@ class ShardedOptimizer final : public Participant {
   // For checkpoints.
   Groups& groups() const { return *groups_; }
   void set_step_count(std::int64_t count) { step_count_ = count; }
-  UpdateRule::State state(int parameter) const {
-    return rule_->state(memberships_[parameter].group, memberships_[parameter].index);
-  }
-  void set_state(int parameter, UpdateRule::State state) {
-    rule_->set_state(memberships_[parameter].group, memberships_[parameter].index,
-                     std::move(state));
-  }
+  UpdateRule& rule() const { return *rule_; }
+  // See read_own_options. Throws if they have changed and cannot be read.
+  std::string own_options(std::size_t group) const;
 
   void attend(const Meeting& meeting, const Attendance& attendance) override;
 
  private:
-  struct Membership {
-    std::size_t group = 0;
-    std::size_t index = 0;
+  enum Kind : std::uint8_t { kStep, kAddGroup };
+
+  // What this remembers of a group, to notice the user's changes.
+  struct Known {
+    std::vector<int> parameters;
+    // See opaque_memory_of.
+    std::string first_options;
+    std::string stepped_options;
   };
 
-  // Records the groups' parameters, and returns the groups with this rank's shards in their place.
-  Groups claim_parameters();
-  void reserve_state();
+  // Throws unless they can be added.
+  std::vector<UpdateRule::NewGroup> check_new(
+      std::span<const torch::optim::OptimizerParamGroup> groups) const;
+  // Collective, within recoverable().
+  void add(std::span<const UpdateRule::NewGroup> groups);
+  void reserve_state(std::size_t first_group);
   void check_groups_unchanged() const;
-  void update(const Attendance& attendance, double schedule_factor);
+
+  // Options, for a meeting. Without `are_complete`, a rank that has joined cannot adopt them.
+  std::string encode_options(torch::optim::OptimizerOptions& options, bool are_complete) const;
+  void adopt_options(torch::optim::OptimizerOptions& options, const std::string& encoded) const;
+  std::string describe_options(torch::optim::OptimizerOptions& options) const;
+  [[noreturn]] void refuse_opaque_options(const char* receiver) const;
+
+  void update(const Attendance& attendance, double schedule_factor, bool had_closure);
 
   std::shared_ptr<Engine> engine_;
-  Groups* groups_;
-  std::vector<std::size_t> group_sizes_;
-  std::vector<int> parameters_;          // Ascending.
-  std::vector<Membership> memberships_;  // By parameter.
   std::unique_ptr<UpdateRule> rule_;
+  std::unique_ptr<torch::optim::OptimizerOptions> defaults_;
+  OptionsType options_type_;
+  Groups* groups_;
+  std::vector<Known> known_;           // By group.
+  std::vector<int> parameters_;        // Ascending.
+  std::vector<std::size_t> group_of_;  // By parameter.
   ParticipantId id_ = 0;
   Schedule schedule_;
   std::int64_t step_count_ = 0;

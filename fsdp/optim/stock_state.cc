@@ -33,8 +33,8 @@ Fields adam_fields(AdamState& state) {
 
 [[noreturn]] void refuse_unknown_state() {
   throw Error(
-      "a checkpoint can hold the state of SGD, Adam, AdamW, RMSprop and Adagrad, but not that of "
-      "another torch::optim optimizer");
+      "this optimizer keeps a kind of state that is not libtorch's, so a checkpoint cannot hold "
+      "it. Override the optimizer's save and load");
 }
 
 Fields fields_of(optim::OptimizerParamState& state) {
@@ -55,6 +55,11 @@ Fields fields_of(optim::OptimizerParamState& state) {
   refuse_unknown_state();
 }
 
+template <typename... Types>
+bool is_among(const std::type_info& type) {
+  return (... || (type == typeid(Types)));
+}
+
 template <typename Options>
 bool is(const optim::OptimizerOptions& options) {
   return dynamic_cast<const Options*>(&options) != nullptr;
@@ -71,22 +76,28 @@ std::unique_ptr<optim::OptimizerParamState> new_state(const optim::OptimizerOpti
 
 }  // namespace
 
-bool is_stock(const optim::Optimizer& optimizer) {
-  const std::type_info& type = typeid(optimizer);
-  return type == typeid(optim::SGD) || type == typeid(optim::Adam) ||
-         type == typeid(optim::AdamW) || type == typeid(optim::RMSprop) ||
-         type == typeid(optim::Adagrad);
+bool is_stock(const std::type_info& type) {
+  return is_among<optim::SGD, optim::Adam, optim::AdamW, optim::RMSprop, optim::Adagrad>(type) ||
+         is_among<optim::SGDOptions, optim::AdamOptions, optim::AdamWOptions, optim::RMSpropOptions,
+                  optim::AdagradOptions>(type);
 }
 
 StockState get_state(optim::Optimizer& optimizer, const at::Tensor& parameter) {
   const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
   if (found == optimizer.state().end()) return {};
-  new_state(optimizer.defaults());  // What could not be put back must not be taken.
+  // What could not be put back must not be taken.
+  const std::unique_ptr<optim::OptimizerParamState> stock = new_state(optimizer.defaults());
+  const optim::OptimizerParamState& restorable = *stock;
+  const optim::OptimizerParamState& kept = *found->second;
+  if (typeid(kept) != typeid(restorable)) refuse_unknown_state();
   const Fields fields = fields_of(*found->second);
   StockState state;
   if (fields.step != nullptr) state.step = *fields.step;
   for (const auto& [name, moment] : fields.moments) {
-    if (moment->defined()) state.moments[name] = *moment;
+    if (!moment->defined()) continue;
+    if (moment->sizes() != parameter.sizes() || moment->dtype() != parameter.dtype())
+      refuse_unknown_state();
+    state.moments[name] = moment->detach();
   }
   return state;
 }
@@ -96,7 +107,7 @@ void put_state(optim::Optimizer& optimizer, const at::Tensor& parameter, StockSt
   // Adagrad alone makes its state when it is constructed.
   const auto* adagrad = dynamic_cast<const optim::AdagradOptions*>(&optimizer.defaults());
   if (adagrad != nullptr && state.moments.empty()) {
-    state.moments["sum"] = at::full_like(parameter, adagrad->initial_accumulator_value());
+    state.moments["sum"] = at::full_like(parameter.detach(), adagrad->initial_accumulator_value());
   }
   if (state.moments.empty()) return;
   std::unique_ptr<optim::OptimizerParamState> stock = new_state(optimizer.defaults());

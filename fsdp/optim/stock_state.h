@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <typeinfo>
 
 namespace lockstep::internal {
 
@@ -15,7 +16,8 @@ struct StockState {
   std::map<std::string, at::Tensor> moments{};
 };
 
-bool is_stock(const torch::optim::Optimizer& optimizer);
+// Whether it is one of libtorch's elementwise optimizers, or the options of one.
+bool is_stock(const std::type_info& type);
 
 // These throw for the state of an optimizer that is not libtorch's.
 StockState get_state(torch::optim::Optimizer& optimizer, const at::Tensor& parameter);

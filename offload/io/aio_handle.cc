@@ -11,12 +11,12 @@
 
 #include <atomic>
 #include <chrono>
-#include <cstdio>
 #include <deque>
 #include <limits>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/control/exit_status.h"
 #include "lockstep/collectives/control/message.h"
 #include "lockstep/collectives/control/mutex.h"
 #include "lockstep/offload/cuda/cuda_io.h"
@@ -59,7 +59,7 @@ class TensorIo {
         wait();
         return;
       } catch (const std::exception& error) {
-        std::fprintf(stderr, "lockstep: %s\n", message_of(error));
+        report_at_last(message_of(error));
       }
     }
   }

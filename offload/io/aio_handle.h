@@ -44,7 +44,8 @@ class AioHandle {
   AioHandle& operator=(AioHandle&& other) noexcept;
   AioHandle(const AioHandle&) = delete;
   AioHandle& operator=(const AioHandle&) = delete;
-  /// Waits for all requests, and prints any error that no wait has thrown.
+  /// Waits for all requests, and prints any error that no wait has thrown. The process's exit
+  /// status is then not 0.
   ~AioHandle();
 
   /// `offset` is in bytes.

@@ -111,6 +111,26 @@ void use_loading_and_keeping(const ls::World& world, const fs::path& folder) {
   TORCH_CHECK(sharded.full_gradient(net->first->weight).defined());
 }
 
+void use_edits(const ls::World& world) {
+  Net net;
+  Net average;
+  const ls::ShardedModel sharded = ls::fully_shard(net, world);
+  const ls::ShardedModel sharded_average = ls::fully_shard(average, world);
+  static_assert(ls::UpdateScope::kWholeModel != ls::UpdateScope::kElementwise);
+  auto sgd = ls::Optimizer::wrap<torch::optim::SGD>(
+      sharded, {torch::optim::OptimizerParamGroup(net.first->parameters())},
+      torch::optim::SGDOptions(1), ls::UpdateScope::kPerTensor);
+  sgd.add_param_group(net.second->parameters());
+  const float before = first_of(net.second->bias);
+  net.forward(filled(world, 1)).sum().backward();
+  sharded.clip_grad_norm_(1e9, /*norm_type=*/1);
+  sharded.clip_grad_value_(0.5);
+  sharded.edit_gradient(net.second->bias, [](Tensor& gradient) { gradient.neg_(); });
+  sgd.step();
+  sharded_average.lerp_(sharded, 1);
+  TORCH_CHECK(first_of(average.second->bias) == before + 0.5F);
+}
+
 void use_own_store() {
   static_assert(ls::TransportKind::kNccl != ls::TransportKind::kSharedMemory);
   const auto options = ls::InitOptions()
@@ -415,6 +435,7 @@ int main() {
   use_join(world);
   use_groups(world);
   use_loading_and_keeping(world, folder);
+  use_edits(world);
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();

@@ -9,7 +9,9 @@ UMBRELLA = Path("lockstep.h")
 HARNESS = Path("tests/harness/testing.h")
 INCLUDE = re.compile(r'#include "lockstep/(.*?)"')
 HIDDEN = re.compile(
-    r"namespace (?:internal|torch::\w+|c10d) \{.*?\}  // namespace|^ private:.*?^\};", re.S | re.M
+    r"namespace (?:(?:lockstep::)?internal|torch::\w+|c10d) \{.*?\}  // namespace"
+    r"|^ private:.*?^\};",
+    re.S | re.M,
 )
 FUNCTION_BODY = re.compile(r"^(\w[^\n]*\)) \{\n.*?^\}$", re.S | re.M)
 DECLARATIONS = [

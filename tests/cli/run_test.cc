@@ -261,7 +261,8 @@ TEST(SignalTest, WritingToStorageIsProgress) {
       for _ in {1..15}; do head -c 1M /dev/zero >>model; sleep 0.2; done' &
     await cat ready; kill $!; touch sent; wait $!)");
   if (result.exit_code == 77) GTEST_SKIP() << "this file system does not count writes";
-  EXPECT_EQ(result.exit_code, 0) << result.err;
+  EXPECT_EQ(result.exit_code, 143);
+  EXPECT_EQ(result.err, "lockstep: stopped by SIGTERM\n");
 }
 
 TEST(SignalTest, SuspendingTheLauncherSuspendsTheRanks) {
@@ -305,6 +306,41 @@ TEST(CleanupTest, AChildInheritedFromTheShellIsSpared) {
     (exec > >(tac >log); exec lockstep run --nproc=1 echo hello)
     await test -s log; cat log)");
   EXPECT_EQ(result.out, "[rank 0] hello\n");
+}
+
+TEST(LargerJobTest, ItsNodesAreAdoptedOrItIsRefused) {
+  const std::string run = R"( lockstep run --nproc=1 sh -c 'echo $RANK $WORLD_SIZE')";
+  for (const char* job :
+       {"PET_NNODES=2 PET_NODE_RANK=1 PET_MASTER_ADDR=a",
+        "SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NUM_NODES=2 SLURM_NODEID=1 SLURM_STEP_NODELIST=a,b"}) {
+    EXPECT_EQ(run_shell(absl::StrCat("LOCKSTEP_SECRET=s ", job, run)).out, "[rank 1] 1 2\n");
+  }
+  expect_refusal("OMPI_COMM_WORLD_SIZE=2" + run, 2, "give --nnodes");
+  EXPECT_EQ(
+      run_shell("PET_NNODES=2 lockstep run --nnodes=1 --nproc=1 printenv LOCKSTEP_INDEPENDENT").out,
+      "[rank 0] 1\n");
+}
+
+TEST(LargerJobTest, TorchrunsVariablesAreNotPassedOn) {
+  EXPECT_EQ(
+      run_shell("TORCHELASTIC_USE_AGENT_STORE=True lockstep run --nproc=1 env | grep TORCHELASTIC")
+          .out,
+      "");
+}
+
+TEST(LogTest, AFullDiskIsWarnedOfOnceAndTheJobGoesOn) {
+  const auto result = run_shell(R"(
+    mkdir logs; ln -s /dev/full logs/rank-0.log
+    lockstep run --nproc=1 --log_dir=logs echo trained)");
+  EXPECT_EQ(result.exit_code, 0);
+  EXPECT_EQ(result.out, "[rank 0] trained\n");
+  EXPECT_THAT(lines(result.err),
+              ElementsAre(HasSubstr("cannot write 'logs/rank-0.log': No space left")));
+}
+
+TEST(SignalTest, AJobThatWasStoppedElsewhereIsNotRestarted) {
+  expect_refusal("lockstep run --nproc=2 --max_restarts=1 sh -c 'exit 143'", 143,
+                 "stopped by SIGTERM");
 }
 
 }  // namespace

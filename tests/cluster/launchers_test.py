@@ -6,7 +6,18 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from jobs import LOCKSTEP, TORCHRUN, finish, free_port, losses, require, run, started, uneven_run
+from jobs import (
+    LOCKSTEP,
+    TORCHRUN,
+    finish,
+    free_port,
+    losses,
+    require,
+    run,
+    started,
+    uneven_run,
+    wait_until,
+)
 
 NUMBERED = str(Path(os.environ["NUMBERED"]).resolve())
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-np", "2"]
@@ -57,9 +68,21 @@ def test_two_open_mpi_jobs_at_once(tmp_path, expected):
     assert losses(tmp_path / "a") == losses(tmp_path / "b") == expected
 
 
+def test_torchrun_is_stopped_with_a_checkpoint_and_not_as_a_success(tmp_path):
+    flags = ["--standalone", "--nproc-per-node=2", "--shutdown-timeout=100"]
+    command = [*TORCHRUN, *flags, *uneven_run(tmp_path, output="run"), "--steps=1000000"]
+    with started(command, tmp_path) as job:
+        wait_until(
+            lambda: (tmp_path / "metrics").exists() and (tmp_path / "metrics").stat().st_size
+        )
+        job.terminate()
+        assert "raise its --shutdown-timeout" in finish(job, 1)
+    assert len(list(tmp_path.glob("run/step-*/training/manifest.json"))) == 1
+
+
 @pytest.mark.parametrize("through_launcher", [False, True])
 def test_a_pytorchjobs_variables(tmp_path, expected, through_launcher):
-    launcher = [LOCKSTEP, "run", "--nnodes=2", "--nproc=1", "--"] * through_launcher
+    launcher = [LOCKSTEP, "run", "--nproc=1", "--"] * through_launcher
     command = [*launcher, *uneven_run(tmp_path)]
     shared = {"WORLD_SIZE": "2", "PET_NNODES": "2", "PET_NPROC_PER_NODE": "1"}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -149,3 +149,11 @@ def test_published_schemas(tmp_path, kind, flags):
 def test_bad_arguments_get_one_line(tmp_path, arguments, message):
     (line,) = run([LOCKSTEP, *arguments.split(" ")], tmp_path, 2).splitlines()
     assert message in line
+
+
+def test_the_backoff_limit_lets_every_pod_restart_as_often_as_was_asked(tmp_path):
+    limit = manifest(tmp_path, "pytorchjob", "--max_restarts=2")["spec"]["runPolicy"][
+        "backoffLimit"
+    ]
+    # The operator gives up once the sum of all pods' restarts reaches it.
+    assert 3 * 2 < limit <= 3 * 3

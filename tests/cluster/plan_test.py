@@ -133,3 +133,17 @@ def test_an_edited_recipe_is_kept(tmp_path):
     recipe.write_text(edited)
     assert "has been edited" in plan(tmp_path, SMALL, "--gpu=h100", 1)
     assert recipe.read_text() == edited
+
+
+def test_what_is_passed_over_for_its_memory_does_not_fit(tmp_path):
+    llama_8b = {**LLAMA_7B, "vocab_size": 128256, "intermediate_size": 14336}
+    llama_8b |= {"num_key_value_heads": 8, "max_position_embeddings": 8192}
+    reasons = []
+    for gpus in [1, 2, 4, 8, 16]:
+        for seq_len in [1024, 8192]:
+            output = plan(
+                tmp_path, llama_8b, f"--gpu=h100 --gpus={gpus} --goal=sft --seq_len={seq_len}"
+            )
+            reasons += re.findall(r"(?:would need|without it,) ([\d.]+) GiB", output)
+    assert len(reasons) >= 10
+    assert min(map(float, reasons)) >= 68.7

@@ -101,9 +101,7 @@ def test_slurms_warning_of_the_time_limit_saves_a_checkpoint(slurm, tmp_path):
     # Slurm looks at time limits every half minute, and may warn up to a minute early.
     write_script(tmp_path, "--cpus=1", "--time=5m", "--save_before=250s", "--", *command)
     job = run(["sbatch", "--parsable", "job.sh"], tmp_path, **slurm).strip()
-    wait_until(
-        lambda: "JobState=COMPLETED" in run(["scontrol", "show", "job", job], tmp_path, **slurm)
-    )
+    wait_until(lambda: "ExitCode=143:" in run(["scontrol", "show", "job", job], tmp_path, **slurm))
     last = json.loads((tmp_path / "metrics").read_text().splitlines()[-1])["step"]
     assert [path.name for path in (tmp_path / "run").iterdir()] == [f"step-{last}"]
 

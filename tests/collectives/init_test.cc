@@ -131,7 +131,7 @@ TEST(Init, APortInUseEndsEveryRank) {
   const internal::Listener squatter("127.0.0.1", 0);
   const auto outcomes = launch_ranks(kTwoRanks, [&](int /*rank*/) {
     setenv("MASTER_PORT", std::to_string(squatter.port()).c_str(), 1);
-    init(test_options());
+    init(test_options().timeout(seconds(2)));
   });
   for (const Outcome& outcome : outcomes) {
     expect_failure(outcome, {std::to_string(squatter.port()), "in use", "MASTER_PORT"});
@@ -144,6 +144,24 @@ TEST(Init, ARankThatNeverArrivesIsNamed) {
       if (rank != absent) init(test_options().timeout(seconds(2)));
     });
     expect_failure(outcomes[1], {"rank " + std::to_string(absent) + " did not arrive"});
+  }
+}
+
+TEST(World, AFailureThatOnlyADestructorLearnsOfIsTheProcesssToo) {
+  for (const bool has_work : {false, true}) {
+    const auto outcomes = launch_ranks(kTwoRanks, [&](int rank) {
+      {
+        const World world = init(test_options());
+        const auto work =
+            has_work ? std::optional(world.all_reduce_async(at::scalar_tensor(1, world.device())))
+                     : std::nullopt;
+        usleep(rank == 1 ? 1'000'000 : 2'000'000);
+        if (rank == 1) world.abort("it gave up");
+      }
+      std::exit(0);
+    });
+    expect_failure(outcomes[0], {"lockstep: rank 1 failed: it gave up"});
+    EXPECT_EQ(outcomes[1].exit_code, 0) << outcomes[1].output;
   }
 }
 

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <map>
 
+#include "lockstep/collectives/device_choice.h"
 #include "lockstep/collectives/launch/slurm.h"
 #include "lockstep/tests/support/ranks.h"
 
@@ -96,12 +97,55 @@ TEST(Placement, AnMpiJobsMasterIsItsFirstWorker) {
 
 TEST(Placement, AJobIsNamedByItsLauncher) {
   const Variables node = {
-      {"RANK", "1"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "29500"}};
+      {"RANK", "1"}, {"WORLD_SIZE", "4"}, {"MASTER_ADDR", "a"}, {"MASTER_PORT", "29500"}};
   EXPECT_EQ(with(node).job, "");
   EXPECT_EQ(with(kSrun + node).job, "Slurm job 7");
   EXPECT_EQ(with(kSrun + Variables{{"MASTER_PORT", "29500"}}).job, "Slurm step 7.2");
   EXPECT_EQ(with(node + Variables{{"TORCHELASTIC_RUN_ID", "x"}}).job, "torchrun x");
   EXPECT_EQ(with(kSrun + node + Variables{{"LOCKSTEP_JOB", "mine"}}).job, "mine");
+}
+
+TEST(Placement, MpichsAndKubeflowsVariablesGiveOneWorld) {
+  const Variables mpich = {{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}};
+  const Placement hydra = with(mpich + Variables{{"MASTER_ADDR", "a"}, {"MASTER_PORT", "7"}});
+  EXPECT_EQ(std::tie(hydra.rank, hydra.size), std::tuple(1, 2));
+  EXPECT_THAT([&] { with(mpich); }, throws("set MASTER_ADDR"));
+  EXPECT_EQ(with(kSrun + Variables{{"PMI_RANK", "3"}, {"PMI_SIZE", "4"}}).launcher, "Slurm");
+  const Placement pod = with({{"PET_NNODES", "2"},
+                              {"PET_NODE_RANK", "1"},
+                              {"PET_MASTER_ADDR", "a"},
+                              {"PET_MASTER_PORT", "7"}});
+  EXPECT_EQ(std::tie(pod.rank, pod.size, pod.master_address, pod.master_port),
+            std::tuple(1, 2, "a", 7));
+}
+
+TEST(Placement, NoSignOfALargerJobIsIgnored) {
+  const Variables alone = {{"RANK", "0"}, {"WORLD_SIZE", "1"}};
+  const Variables standalone = {
+      {"RANK", "0"},        {"WORLD_SIZE", "8"},  {"LOCAL_WORLD_SIZE", "8"},
+      {"MASTER_ADDR", "a"}, {"MASTER_PORT", "7"}, {"TORCHELASTIC_RESTART_COUNT", "0"}};
+  for (const Variables& each :
+       {Variables{{"PET_NNODES", "1:4"}}, Variables{{"PMIX_RANK", "1"}},
+        Variables{{"FLUX_JOB_SIZE", "2"}}, kMpirun + alone, kSrun + alone, kSrun + standalone}) {
+    EXPECT_THAT([&] { with(each); }, throws("says that this is one task of several"));
+    EXPECT_EQ(with(each + Variables{{"LOCKSTEP_INDEPENDENT", "1"}}).rank, 0);
+  }
+  const Variables restarted = {{"TORCHELASTIC_RESTART_COUNT", "1"},
+                               {"TORCHELASTIC_RUN_ID", "elastic"}};
+  EXPECT_EQ(with(kSrun + standalone + restarted).size, 8);
+  EXPECT_THAT(
+      [] { with({{"PET_NNODES", "1"}, {"PET_NODE_RANK", "0"}, {"PET_NPROC_PER_NODE", "4"}}); },
+      throws("lockstep run --nproc=4"));
+}
+
+TEST(Placement, OnlyTorchrunHasAStoreAtTheMastersPort) {
+  const Variables inherited = {{"TORCHELASTIC_USE_AGENT_STORE", "True"}, {"MASTER_PORT", "7"}};
+  EXPECT_EQ(with(kSrun + inherited).master_port, 7);
+}
+
+TEST(Placement, UnderSrunARankMaySeeOnlyItsOwnGpu) {
+  EXPECT_EQ(internal::choose_device({}, with(kSrun), {1}).device, c10::Device(c10::kCUDA, 0));
+  EXPECT_EQ(internal::choose_device({}, with(kSrun), {2}).device, c10::Device(c10::kCUDA, 1));
 }
 
 }  // namespace

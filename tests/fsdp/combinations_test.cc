@@ -43,6 +43,8 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
                     .sync_last_only = dice.one_in(2),
                     .all_reduce_last_only = dice.one_in(2),
                     .team_size = team_size};
+  if (dice.one_in(3))
+    scenario.optimizer = dice.one_in(2) ? OptimizerKind::kLamb : OptimizerKind::kLambPerTensor;
   if (dice.one_in(2)) scenario.clip = 0.5;
   // A cut changes the order of a sum, and so its rounding: teams_test has half precision.
   if (dice.one_in(2) && team_size == 1)

@@ -8,6 +8,9 @@
 #include <cmath>
 #include <limits>
 
+#include <torch/autograd.h>
+#include <thread>
+#include "lockstep/join/join.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
 
@@ -338,6 +341,73 @@ TEST(Gradients, WeightedAndPlainBackwardsDoNotMix) {
       model.loss({}).backward();
     }
     sharded.sync_gradients();
+  });
+}
+
+TEST(Gradients, ABackwardThatThrowsGivesItsWeightBack) {
+  on_ranks(2, [](const World& world) {
+    const Twins twins = make_twins(world, [] { return make_mlp(); });
+    Optimizer optimizer = make_optimizer(OptimizerKind::kSgd, twins.sharded);
+    const auto fail = [&] {
+      const at::Tensor loss = twins.model.loss({});
+      loss.register_hook([](const at::Tensor& /*gradient*/) { throw Error("out of memory"); });
+      EXPECT_THAT([&] { twins.sharded.backward(loss, 3); }, throws("out of memory"));
+    };
+    if (world.rank() == 1) fail();
+    twins.sharded.backward(twins.model.loss({}), 3);
+    optimizer.step();
+    // Nor does it make the step a weighted one.
+    fail();
+    (twins.model.loss({}) / 3).backward();
+    optimizer.step();
+    const auto reference = make_reference_optimizer(OptimizerKind::kSgd, twins.plain);
+    for (int step = 0; step < 2; ++step) {
+      reference->zero_grad();
+      (twins.plain.loss({}) / 3).backward();
+      reference->step();
+    }
+    expect_same_weights(twins.model, twins.plain);
+  });
+}
+
+TEST(Gradients, ARankWhoseBackwardReachesNoParameterCounts) {
+  on_ranks(2, [](const World& world) {
+    const Twins twins = make_twins(world, [] { return make_mlp(); });
+    twins.plain.loss({}).backward();
+    const at::Tensor leaf = at::zeros({}, world.device()).requires_grad_();
+    const auto expect_divided_by = [&](double ranks, const std::function<void()>& on_rank_one) {
+      twins.sharded.zero_grad();
+      if (world.rank() == 0) {
+        twins.model.zero_grad();
+        twins.model.loss({}).backward();
+      } else {
+        on_rank_one();
+      }
+      EXPECT_TRUE(is_close(twins.sharded.full_gradient(twins.model.parameter("0.bias")),
+                           twins.plain.parameter("0.bias").grad() / ranks, 1e-12));
+    };
+    const auto clear = [&] { twins.model.zero_grad(); };
+    expect_divided_by(2, [&] { clear(), leaf.backward(); });
+    expect_divided_by(1, [&] { leaf.backward(), clear(); });
+    expect_divided_by(1, [&] { clear(), torch::autograd::grad({leaf * 2}, {leaf}); });
+    expect_divided_by(1, [&] {
+      clear();
+      std::thread([] { at::zeros({}).requires_grad_().sin().backward(); }).join();
+    });
+    twins.sharded.zero_grad();
+    (world.rank() == 0 ? twins.model.loss({}) : leaf * 2).backward();
+    EXPECT_TRUE(is_close(twins.sharded.full_gradient(twins.model.parameter("0.bias")),
+                         twins.plain.parameter("0.bias").grad() / 2, 1e-12));
+
+    // Not so a rank that trains something else after its last step, and then joins.
+    twins.sharded.zero_grad();
+    Join join(world);
+    (world.rank() == 0 ? twins.model.loss({}) : leaf * 2).backward();
+    if (world.rank() == 0) {
+      EXPECT_TRUE(is_close(twins.sharded.full_gradient(twins.model.parameter("0.bias")),
+                           twins.plain.parameter("0.bias").grad(), 1e-12));
+    }
+    join.finish();
   });
 }
 

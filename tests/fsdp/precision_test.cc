@@ -188,6 +188,26 @@ TEST(Precision, AHalfReductionDoesNotOverflow) {
   });
 }
 
+TEST(Precision, AHalfReductionLosesNothingThatOneRankKeeps) {
+  on_ranks(4, [](const World& world) {
+    // Subnormal in fp16, beside one that is near its limit.
+    const at::Tensor gradient = torch::linspace(1e-7, 1e-6, 512)
+                                    .index_fill(0, torch::zeros({1}, at::kLong), 6e4)
+                                    .to(at::kHalf)
+                                    .to(world.device(), at::kFloat);
+    for (const int replicas : {1, 2, 4}) {
+      nn::Linear model(1, 512);
+      const ShardedModel sharded =
+          fully_shard(*model, world,
+                      ShardOptions()
+                          .mesh(Mesh(world, {{"replicate", replicas}, {"shard"}}))
+                          .mixed_precision(in(at::kHalf).reduce_dtype(at::kHalf)));
+      (model->bias.to(at::kFloat) * gradient).sum().backward();
+      EXPECT_TRUE(is_close(sharded.full_gradient(model->bias), gradient));
+    }
+  });
+}
+
 TEST(GradScaler, AllRanksSkipBackOffAndGrowTogetherEvenWhenJoined) {
   on_ranks(3, [](const World& world) {
     nn::Linear model(32, 32);

@@ -179,8 +179,10 @@ TEST(Optimizers, RefuseWhatCannotWork) {
     EXPECT_THAT([&] { sharded.clip_grad_norm_(-1); }, throws("limit"));
     EXPECT_THAT([&] { sharded.backward(model.loss({}), NAN); }, throws("weight"));
     AdamW optimizer(sharded, Groups{std::vector{model.parameter("0.bias")}});
-    optimizer.add_param_group(std::vector{model.parameter("1.bias")});
-    EXPECT_THAT([&] { optimizer.step(); }, throws("cannot be added"));
+    EXPECT_THAT([&] { optimizer.add_param_group(std::vector{model.parameter("0.bias")}); },
+                throws("twice"));
+    optimizer.param_groups()[0].params()[0] = model.parameter("1.bias");
+    EXPECT_THAT([&] { optimizer.step(); }, throws("lockstep::Optimizer::add_param_group"));
   });
 }
 

@@ -162,5 +162,26 @@ TEST_F(Swap, InRamGetsAWarningAndBadOptionsAnError) {
   EXPECT_THAT(outcomes[0].output, ::testing::HasSubstr("'/dev/shm' is in RAM"));
 }
 
+TEST_F(Swap, AStalledDiskIsNamedAndHoldsNobodyUp) {
+  for (const int ranks : {1, 2}) {
+    const auto outcomes =
+        launch_world({ranks, std::chrono::seconds(40)},
+                     [&](const World& world) {
+                       TrainingRun run(world, wide, OptimizerKind::kAdamW, nvme());
+                       if (world.rank() == ranks - 1) {
+                         internal::set_io_fault(
+                             [](IoCall call, const fs::path& /*path*/, std::size_t& /*bytes*/) {
+                               return call == IoCall::kRead ? pause() : 0;
+                             });
+                       }
+                       run.train_to(1);
+                       world.barrier();
+                     },
+                     {.options = test_options().timeout(std::chrono::seconds(4))});
+    for (const Outcome& outcome : outcomes)
+      expect_failure(outcome, {"lockstep-swap-", "has stalled"});
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing

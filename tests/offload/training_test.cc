@@ -180,7 +180,8 @@ TEST_P(Offloaded, AnUnknownOptimizerIsNotSteppedInParts) {
   once_on_ranks(1, [&](const World& world) {
     const Twins twins = make_twins(world, wide, offload());
     const auto wrap = [&] {
-      Optimizer::wrap<Counting>(twins.sharded, torch::optim::AdamWOptions());
+      Optimizer::wrap<Counting>(twins.sharded, torch::optim::AdamWOptions(),
+                                UpdateScope::kElementwise);
     };
     EXPECT_EQ(::testing::Value(wrap, throws("a part of the model at a time")),
               GetParam() != Mode::kCpu);
@@ -242,8 +243,8 @@ TEST_F(CpuOffload, GivesTheTransportNoHostMemory) {
     internal::Engine& engine = *internal::ModelAccess::engine(run.twins.sharded);
     run.twins.model.loss({}).backward();
     const std::vector<int> all = internal::all_indices(engine.layout().parameter_count());
-    engine.step({.active = {}, .is_tally_complete = false}, all, /*update_rounds=*/false,
-                [&](auto gradients) {
+    engine.step({.active = {}, .is_tally_complete = false}, all,
+                {.rounds = false, .changes_all = false}, [&](auto gradients) {
                   for (const internal::Gradient& gradient : gradients) {
                     offloaded.push_back(gradient.sum.memory());
                     offloaded.push_back(engine.layout().shard_of(gradient.parameter).memory());

@@ -36,7 +36,7 @@ def add_library(folder, environment, headers, targets, includes=("include",)):
     for name in headers:
         (folder / "include" / name).symlink_to(environment / "include" / name)
     lib = environment / "lib"
-    rules = []
+    rules = ['load("@rules_cc//cc:defs.bzl", "cc_library")\n']
     for name, libraries in targets.items():
         linked = ",".join(["-Wl,--push-state,--no-as-needed", *libraries, "--pop-state"])
         linkopts = [f"-L{lib}", f"-Wl,-rpath,{lib}", linked]
@@ -78,10 +78,9 @@ def main():
     for name in UNUSED_MODULES:
         write(folder / name / "BUILD.bazel", "")
     for module in folder.iterdir():
-        write(
-            module / "MODULE.bazel",
-            f"module(name = {module.name!r})\n{EXTENSIONS.get(module.name, '')}",
-        )
+        is_library = (module / "include").exists()
+        rest = "bazel_dep(name = 'rules_cc')\n" if is_library else EXTENSIONS.get(module.name, "")
+        write(module / "MODULE.bazel", f"module(name = {module.name!r})\n{rest}")
 
 
 if __name__ == "__main__":

@@ -4,6 +4,9 @@
 #include <utility>
 #include <vector>
 
+#include <atomic>
+#include <functional>
+#include <torch/csrc/distributed/c10d/Store.hpp>
 #include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/collectives/cuda/nccl_transport.h"
 #include "lockstep/collectives/transport/gloo_messenger.h"
@@ -18,9 +21,13 @@ using internal::Stream;
 
 class Nccl final : public internal::Communicator {
  public:
-  explicit Nccl(std::unique_ptr<internal::Transport> host) : host_(std::move(host)) {}
+  using Connect = std::function<std::unique_ptr<internal::Transport>()>;
+  explicit Nccl(Connect connect) : connect_(std::move(connect)) {}
 
-  void connect() override {}
+  void connect() override {
+    host_ = connect_();
+    is_connected_ = true;
+  }
 
   void all_gather(const at::Tensor& whole, const at::Tensor& mine) override {
     check_in_place(whole, mine);
@@ -52,7 +59,9 @@ class Nccl final : public internal::Communicator {
     return [] { return true; };
   }
   void check() override {}
-  void abort() override { host_->abort(); }
+  void abort() override {
+    if (is_connected_) host_->abort();
+  }
   void shut_down() override {}
 
  private:
@@ -74,7 +83,9 @@ class Nccl final : public internal::Communicator {
     return on_host(tensor, writes);
   }
 
+  Connect connect_;
   std::unique_ptr<internal::Transport> host_;
+  std::atomic<bool> is_connected_ = false;
   bool has_pairs_ = false;
 };
 
@@ -90,9 +101,11 @@ std::unique_ptr<Transport> make_nccl_transport(const c10::intrusive_ptr<c10d::St
   stand_in::Gpu::get()->enter(device.index());
   std::vector<int> ranks(size);
   std::iota(ranks.begin(), ranks.end(), 0);
-  // The watchdog's time-out must come first, as NCCL has none.
-  auto messenger = make_gloo_messenger(store, rank, size, "127.0.0.1", 2 * timeout);
-  auto nccl = std::make_shared<stand_in::Nccl>(make_pairwise_transport(messenger, ranks, rank));
+  auto nccl = std::make_shared<stand_in::Nccl>([=] {
+    // The watchdog's time-out must come first, as NCCL has none.
+    return make_pairwise_transport(make_gloo_messenger(store, rank, size, "127.0.0.1", 2 * timeout),
+                                   ranks, rank);
+  });
   return make_nccl_transport(std::move(nccl), rank, size, timeout, monitor);
 }
 

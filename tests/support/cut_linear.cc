@@ -5,6 +5,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <memory>
 
+#include <ATen/TensorOperators.h>
 #include "lockstep/fsdp/engine/paged_model.h"
 
 namespace lockstep::testing {

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "lockstep/lockstep.h"
+#include "lockstep/tests/support/own_optimizers.h"
 #include "lockstep/tests/support/ranks.h"
 
 namespace lockstep::testing {
@@ -25,7 +26,7 @@ std::vector<at::Tensor> unique(const std::vector<at::Tensor>& tensors) {
   return found;
 }
 
-// Calls build(type tag, groups, defaults) for the stock optimizer of this kind.
+// Calls build(type tag, groups, defaults) for the optimizer of this kind.
 template <typename Build>
 auto with_options(OptimizerKind kind, const std::vector<at::Tensor>& parameters,
                   const Build& build) {
@@ -52,6 +53,9 @@ auto with_options(OptimizerKind kind, const std::vector<at::Tensor>& parameters,
       return grouped(std::type_identity<optim::RMSprop>(), optim::RMSpropOptions(0.003).eps(1e-6));
     case OptimizerKind::kAdagrad:
       return grouped(std::type_identity<optim::Adagrad>(), optim::AdagradOptions(0.02).eps(1e-6));
+    case OptimizerKind::kLamb:
+    case OptimizerKind::kLambPerTensor:
+      return grouped(std::type_identity<Lamb>(), optim::AdamOptions(0.02));
     default:
       return grouped(std::type_identity<optim::AdamW>(),
                      optim::AdamWOptions(0.01).betas({0.8, 0.95}).eps(1e-6));
@@ -174,7 +178,10 @@ Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
                         if constexpr (std::is_same_v<Stock, optim::AdamW>) {
                           return AdamW(sharded, groups, defaults);
                         } else {
-                          return Optimizer::wrap<Stock>(sharded, groups, defaults);
+                          return Optimizer::wrap<Stock>(sharded, groups, defaults,
+                                                        kind == OptimizerKind::kLambPerTensor
+                                                            ? std::optional(UpdateScope::kPerTensor)
+                                                            : std::nullopt);
                         }
                       });
 }

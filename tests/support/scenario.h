@@ -22,7 +22,16 @@ using Epoch = std::vector<RankEpoch>;   // By team.
 Epoch make_epoch(const std::vector<int>& steps, int micro_batches = 1, std::uint64_t seed = 1);
 
 // Adam alone would hide a wrongly scaled gradient.
-enum class OptimizerKind : std::uint8_t { kSgd, kAdamW, kMomentum, kAdam, kRmsprop, kAdagrad };
+enum class OptimizerKind : std::uint8_t {
+  kSgd,
+  kAdamW,
+  kMomentum,
+  kAdam,
+  kRmsprop,
+  kAdagrad,
+  kLamb,
+  kLambPerTensor
+};
 enum class Divisor : std::uint8_t { kWeight, kContributors, kWorldSize };
 
 struct Scenario {

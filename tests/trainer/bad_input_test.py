@@ -33,6 +33,10 @@ def assert_all_fail(ranks: list[Rank], message: str) -> None:
         ("--data=text,", "--data has an empty path"),
         ("--batch_size=0", "--batch_size must be at least 1"),
         ("--batch_size=many", "Illegal value 'many'"),
+        ("--batch_size=1000000000", "must not exceed 16777216"),
+        ("--token_bits=24", "--token_bits must be 16, 32 or 64"),
+        ("--flagfile=text", "line 1 of flag file 'text'"),
+        ("--flagfile=blank", "cannot read flag file 'blank'"),
         ("--accumulate=0", "--accumulate must be at least 1"),
         ("--seq_len=0", "--seq_len must be at least 1"),
         ("--seq_len=17", "the model's 16 positions"),
@@ -104,3 +108,16 @@ def test_ranks_with_different_data(folder: Path, size: int) -> None:
 def test_an_unreadable_file(folder: Path) -> None:
     (folder / "text").chmod(0)
     assert_all_fail(run_ranks(folder, [["--data=text"]] * 2), "'text': Permission denied")
+
+
+def test_a_flag_file_from_windows_works_and_a_script_is_named(folder: Path) -> None:
+    (folder / "outer").write_text(
+        "# é\n--flagfile=inner \n\n--recompute\n", "utf-8-sig", newline="\r\n"
+    )
+    (folder / "inner").write_text("--data=text\n--output=run\n", newline="\r\n")
+    (rank,) = run_ranks(folder, [["--flagfile", "outer"]])
+    assert (rank.status, rank.stderr) == (0, "")
+    assert (folder / "run/final").is_dir()
+    assert_all_fail(run_ranks(folder, [["--data=text", "--output=new\r"]]), "CRLF line endings")
+    (folder / "inner").write_text("--flagfile=outer")
+    assert_all_fail(run_ranks(folder, [["--flagfile=outer"]]), "include itself")

@@ -127,8 +127,8 @@ def test_what_cannot_be_resumed_leaves_the_checkpoint_alone(folder):
 @pytest.mark.parametrize(
     ("receiver", "number", "status"),
     [
-        ("launcher", signal.SIGTERM, 0),
-        ("rank 1", signal.SIGTERM, 0),
+        ("launcher", signal.SIGTERM, 143),
+        ("rank 1", signal.SIGTERM, 143),
         ("launcher", signal.SIGINT, 130),
     ],
 )

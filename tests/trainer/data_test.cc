@@ -216,5 +216,16 @@ TEST(Mock, IsEndlessOnEveryRankAndDoesNotDependOnTheirNumber) {
   EXPECT_NE(batch.targets, Loader(options, 0, 1).batch(0).targets);
 }
 
+// In quadratic time, this would overrun the deadline.
+TEST(ListFiles, EachIndexFindsItsTokensAtOnce) {
+  const fs::path folder = testing::TempDir();
+  std::vector<std::string> paths;
+  for (const char* name : {"pair.bin", "pair.idx"}) {
+    std::ofstream(folder / name) << "ab";
+    paths.insert(paths.end(), 100'000, folder / name);
+  }
+  EXPECT_EQ(list_files(paths).size(), 100'000);
+}
+
 }  // namespace
 }  // namespace transformer

@@ -151,12 +151,15 @@ def test_a_run_on_real_data_saves_without_being_told():
     train(START + "--data=mock --steps=1")
     assert not list(Path().glob("run-*"))
     # The second does not take the first one's checkpoint for data.
-    tokens = [sum(column(train(START + "--data=."), "tokens")) for _ in range(2)]
+    Path("config.json").rename(".config.json")
+    tokens = [
+        sum(column(train(START + "--data=. --model=.config.json"), "tokens")) for _ in range(2)
+    ]
     assert tokens[0] == tokens[1]
     assert len(list(Path().glob("run-*/final/model.safetensors"))) == 2
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, 0)])
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGHUP, 143)])
 def test_ctrl_c_or_a_lost_terminal_saves_to_the_folder_that_was_named(number, status):
     with training(START) as job:
         line = next(line for line in job.stdout if line.startswith("checkpoints go to "))
@@ -186,7 +189,7 @@ def test_a_long_step_and_its_save_outlast_the_launchers_patience():
             next(line for line in job.stdout if "checkpoints go to" in line)
             time.sleep(0.3)
             job.terminate()
-            assert job.wait(100) == 0
+            assert job.wait(100) == 143
         finally:
             job.kill()
     assert [path.name[:5] for path in Path("run").iterdir()] == ["step-"]

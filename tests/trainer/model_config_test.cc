@@ -51,6 +51,15 @@ TEST(ModelConfig, ReadsAliasesAndWindowsText) {
   EXPECT_EQ(read("\xEF\xBB\xBF{\r\n\r\n\"hidden_size\": 24.0\r\n}\r\n").n_embd, 24);
 }
 
+TEST(ModelConfig, IgnoresWhatCannotChangeTheResult) {
+  EXPECT_EQ(
+      read_any(
+          R"({"model_type": "llama", "num_hidden_layers": 3, "unsloth_version": "2024.9", "unsloth_fixed": true,
+      "sliding_window": null, "quantization_config": {}, "_commit_hash": "a", "image_token_id": 3, "use_sliding_window": false})")
+          .layers(),
+      3);
+}
+
 TEST(ModelConfig, NamesTheFileAndWhatItRefuses) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {R"({"model_type": "mistral"})", R"(model_type = "mistral")"},
@@ -68,6 +77,8 @@ TEST(ModelConfig, NamesTheFileAndWhatItRefuses) {
       {R"({"scale_attn_weights": false})", "scale_attn_weights"},
       {R"({"add_cross_attention": true})", "add_cross_attention"},
       {R"({"n_layers": 2})", "'n_layers' is not implemented"},
+      {R"({"n_layer": 1000000})", "4096 layers at most"},
+      {R"({"is_causal": false})", "is_causal"},
       {R"({"n_layer": 0})", "n_layer must be"},
       {R"({"n_layer": 1.5})", "n_layer must be"},
       {R"({"n_layer": "2"})", "n_layer must be"},

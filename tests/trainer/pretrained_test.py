@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -123,9 +124,13 @@ def test_weights_after_uneven_training(tmp_path, name, optimizer_name, ranks):
     (source / "tokenizer.json").write_text("as it was")
     sizes = [20, 70, 0][:ranks]
     hands = [samples(write_text(tmp_path / f"part{i}", size)) for i, size in enumerate(sizes)]
+    (rank,) = run_ranks(tmp_path, [[f"--model={source}", "--data=part0"]])
+    assert "tokenise" in rank.stderr
+    for part in tmp_path.glob("part?"):
+        np.save(part, np.fromfile(part, np.uint8))
     lr = {"sgd": 0.1, "adamw": 0.001}[optimizer_name]
     flags = (
-        f"--data={','.join(f'part{i}' for i in range(ranks))} --deal=files --shuffle=false "
+        f"--data={','.join(f'part{i}.npy' for i in range(ranks))} --deal=files --shuffle=false "
         f"--seq_len={SEQ_LEN} --batch_size=2 --optimizer={optimizer_name} --lr={lr} --clip=0 "
         f"--output=out --recompute={ranks == 2}"
     )

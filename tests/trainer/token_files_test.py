@@ -1,5 +1,7 @@
 """Token files as other programs and tokenise.py write them."""
 
+import functools
+import gzip
 import importlib.util
 import json
 import os
@@ -39,9 +41,13 @@ def test_every_format_trains_as_the_same_text_does(tmp_path):
     write_megatron(tmp_path / "wide.bin", tokens, 4, np.int32)
     (tmp_path / "folder").mkdir()
     write_megatron(tmp_path / "folder/megatron.bin", tokens)
+    np.save(tmp_path / "flat.npy", np.array(tokens, np.uint16))
+    np.save(tmp_path / "rows.npy", np.array(tokens).reshape(10, 10))
+    np.array(tokens, np.uint32).tofile(tmp_path / "raw.npy")
     expected, _ = train(tmp_path, 2, "--data=text", "--batch_size=1")
-    for data in ["nanogpt.bin", "llmc.bin", "llama3.bin", "wide.bin", "wide.idx", "folder"]:
-        metrics, _ = train(tmp_path, 2, f"--data={data}", "--batch_size=1")
+    bins = ["nanogpt.bin", "llmc.bin", "llama3.bin", "wide.bin", "wide.idx", "folder"]
+    for data in [*bins, "flat.npy", "rows.npy", "raw.npy --token_bits=32"]:
+        metrics, _ = train(tmp_path, 2, *f"--data={data}".split(), "--batch_size=1")
         assert column(metrics, "loss") == column(expected, "loss"), data
 
 
@@ -70,6 +76,34 @@ def test_every_rank_names_a_bad_token_file(tmp_path):
         for rank in run_ranks(tmp_path, [[f"--data={name}.bin"]] * 2):
             assert rank.status == 1
             assert message in rank.stderr
+
+
+def test_what_would_be_misread_is_refused(tmp_path):
+    text = write_text(tmp_path / "text", 100)
+    (tmp_path / "large.json").write_text(json.dumps({**SMALL_MODEL, "vocab_size": 128256}))
+    np.arange(257, dtype=np.uint32).tofile(tmp_path / "wide.bin")
+    np.save(tmp_path / "float.npy", np.ones(9))
+    np.save(tmp_path / "columns.npy", np.ones((3, 4), int).T)
+    np.save(tmp_path / "cut.npy", np.ones(9, int))
+    os.truncate(tmp_path / "cut.npy", 160)
+    (tmp_path / "zipped").write_bytes(gzip.compress(text))
+    for name in ["a.GZ", "a.parquet", "a.jsonl"]:
+        (tmp_path / name).write_bytes(text)
+    for flags, message in [
+        ("--data=wide.bin --model=large.json", "16 bits cannot hold"),
+        ("--data=wide.bin", "every second token is 0: give --token_bits"),
+        ("--data=float.npy", "no NumPy array of little-endian integers"),
+        ("--data=columns.npy", "stored by columns"),
+        ("--data=cut.npy", "does not fit the 9 tokens"),
+        ("--data=zipped", "tokenise"),
+        ("--data=a.GZ", "tokenise"),
+        ("--data=a.parquet", "tokenise"),
+        ("--data=text --val_data=a.jsonl", "tokenise"),
+    ]:
+        (rank,) = run_ranks(tmp_path, [flags.split()])
+        assert (rank.status, message in rank.stderr) == (1, True), rank.stderr
+    metrics, _ = train(tmp_path, 1, "--data=wide.bin", "--model=large.json", "--token_bits=32")
+    assert sum(column(metrics, "tokens")) == 256
 
 
 @pytest.fixture(scope="module")
@@ -176,8 +210,10 @@ def test_only_responses_are_trained_on(base, tmp_path, tokenise, chat):
         (b'{"text": "a"}\n{"prompt": "a", "response": "b"}', "line 2, mixes"),
         (b'{"text": "\xe9"}', "bad.jsonl is not text in UTF-8"),
         (b"\n", "nothing to train on"),
+        (b'{"prompt": "a", "response": "b", "context": "c"}', 'has text in "context"'),
+        (b'{"text": "a", "history": [["b"]]}', 'has text in "history"'),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_lines_leave_the_old_output(tmp_path, tokenise, content, message):
     (tmp_path / "out.bin").write_text("old")
@@ -186,3 +222,35 @@ def test_bad_lines_leave_the_old_output(tmp_path, tokenise, content, message):
         tokenise("bad.jsonl")
     assert sorted(os.listdir()) == ["bad.jsonl", "out.bin"]
     assert (tmp_path / "out.bin").read_text() == "old"
+
+
+@pytest.mark.parametrize(
+    ("flags", "template", "expected"),
+    [
+        ([], None, "<s>join\n\nHi Yo</s>"),
+        (["--chat"], None, "<s>s:join</s><s>u:Hi</s><s>a: Yo</s>"),
+        (
+            ["--chat"],
+            "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}",
+            "join\n\nHi Yo",
+        ),
+        (
+            ["--chat"],
+            "{% for m in messages %}"
+            "{{ raise_exception('no') if m.role == 'system' else m.content }}{% endfor %}",
+            "join\n\nHi Yo",
+        ),
+    ],
+    ids=range(4),
+)
+def test_the_system_text_is_part_of_the_prompt(base, tmp_path, tokenise, flags, template, expected):
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    tokenizer.save_pretrained(tmp_path / "own")
+    line = {"system": "join", "prompt": "Hi", "response": " Yo", "id": "a1", "note": "b"}
+    (tmp_path / "one.jsonl").write_text(json.dumps(line))
+    tokens = np.array(tokenise("one.jsonl", "--model=own", "--ignore=note", *flags))
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+    assert tokens.tolist() == encode(expected)
+    targets = tokens[np.fromfile("out.mask", bool)]
+    assert targets.tolist() == encode(expected[expected.index(" Yo") :])

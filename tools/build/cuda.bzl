@@ -1,5 +1,7 @@
 """Building with and without CUDA."""
 
+load("@rules_cc//cc:defs.bzl", "CcInfo", "cc_common")
+
 # Machine code for Ampere and Hopper, and PTX that the driver compiles for anything newer.
 _ARCHITECTURES = [
     "--generate-code=arch=compute_80,code=sm_80",

@@ -1,5 +1,7 @@
 """Build macros for this repository's own code."""
 
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library", "cc_test")
+
 # Internal targets are open to the layers named in their `visibility`, and always to tests.
 TESTS = ["//tests:__subpackages__", "//benchmarks:__subpackages__"]
 
@@ -26,7 +28,7 @@ def if_precompiled(present):
 def lockstep_library(name, copts = [], implementation_deps = [], **kwargs):
     """A library whose headers are included as "lockstep/PACKAGE/FILE.h"."""
     flags, header = _with_precompiled_header(copts)
-    native.cc_library(
+    cc_library(
         name = name,
         copts = flags,
         implementation_deps = implementation_deps + header,
@@ -37,12 +39,12 @@ def lockstep_library(name, copts = [], implementation_deps = [], **kwargs):
 
 def lockstep_binary(name, deps = [], copts = [], **kwargs):
     flags, header = _with_precompiled_header(copts)
-    native.cc_binary(name = name, copts = flags, deps = deps + header, **kwargs)
+    cc_binary(name = name, copts = flags, deps = deps + header, **kwargs)
 
 def lockstep_cc_test(name, srcs = None, deps = [], copts = [], size = "medium", **kwargs):
     """A GoogleTest, or a test with its own main(). By default it is in NAME.cc."""
     flags, header = _with_precompiled_header(UNOPTIMISED + copts)
-    native.cc_test(
+    cc_test(
         name = name,
         srcs = srcs or [name + ".cc"],
         copts = flags,
@@ -61,8 +63,8 @@ def lockstep_device_test(name, deps = [], size = "medium", **kwargs):
         deps = deps + ["//tests/support:device", "@googletest//:gtest_main"],
         alwayslink = True,
     )
-    native.cc_test(name = name, deps = [name + "_cases"], size = size, tags = ["any_device"], **kwargs)
-    native.cc_test(
+    cc_test(name = name, deps = [name + "_cases"], size = size, tags = ["any_device"], **kwargs)
+    cc_test(
         name = name + "_on_stand_in",
         deps = ["//tests/stand_in", name + "_cases"],
         env = {"LOCKSTEP_TEST_DEVICE": "cuda"},

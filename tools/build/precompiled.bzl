@@ -4,6 +4,7 @@ Parsing libtorch's headers and instantiating their templates would take most of 
 """
 
 load("@bazel_tools//tools/build_defs/cc:action_names.bzl", "ACTION_NAMES")
+load("@rules_cc//cc:defs.bzl", "CcInfo", "cc_common")
 
 TENSOR_HEADERS = [
     "algorithm",

@@ -98,8 +98,10 @@ Json pytorch_job(const Manifest& manifest, Arguments program) {
   const char* policy = manifest.max_restarts > 0 ? "OnFailure" : "Never";
   Json specs = {{"Master", replicas(1, policy, pod_template)}};
   if (manifest.nodes > 1) specs["Worker"] = replicas(manifest.nodes - 1, policy, pod_template);
+  // The operator adds up all pods' restarts, and gives up once they reach the limit.
+  const int limit = manifest.max_restarts > 0 ? (manifest.max_restarts * manifest.nodes) + 1 : 0;
   return {{"nprocPerNode", absl::StrCat(manifest.nproc)},
-          {"runPolicy", {{"backoffLimit", manifest.max_restarts}}},
+          {"runPolicy", {{"backoffLimit", limit}}},
           {"pytorchReplicaSpecs", specs}};
 }
 

@@ -6,19 +6,23 @@
 #include <system_error>
 #include <utility>
 
+#include <unistd.h>
+#include <cerrno>
+#include <cstring>
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "absl/time/time.h"
 
 namespace lockstep::internal::cli {
 
-LogFile::LogFile(const std::string& folder, const std::string& name, int attempt, int ranks) {
+LogFile::LogFile(const std::string& folder, const std::string& name, int attempt, int ranks)
+    : path_(absl::StrCat(folder, "/", name, ".log")) {
   std::error_code ignored;  // Opening will say what is wrong.
   std::filesystem::create_directories(folder, ignored);
-  const std::string path = absl::StrCat(folder, "/", name, ".log");
+
   file_ =
-      FileDescriptor(checked(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
-                             absl::StrCat("write '", path, "'")));
+      FileDescriptor(checked(open(path_.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666),
+                             absl::StrCat("write '", path_, "'")));
   write(absl::StrCat(kAttemptMark, attempt, ", ranks: ", ranks, "\n"));
 }
 
@@ -33,7 +37,10 @@ void LogFile::write(std::string_view bytes, int source) {
     text += c;
     is_within_line_ = c != '\n';
   }
-  write_all(file_.get(), text);
+  if (write_all(file_.get(), text) || std::exchange(has_warned_, true)) return;
+  const std::string cause = std::strerror(errno);
+  write_all(STDERR_FILENO, absl::StrCat("lockstep: warning: cannot write '", path_, "': ", cause,
+                                        ". The job goes on, but that log will lack lines\n"));
 }
 
 }  // namespace lockstep::internal::cli

@@ -12,7 +12,8 @@ inline constexpr std::string_view kAttemptMark = "lockstep: attempt ";
 // Each line begins with the time in UTC, such as "2026-01-31T23:59:59.123456Z ".
 inline constexpr std::size_t kStampLength = 28;
 
-// FOLDER/NAME.log, to which lines are appended with their time. A write that fails is dropped.
+// FOLDER/NAME.log, to which lines are appended with their time. A write that fails is dropped, and
+// the first is warned of.
 class LogFile {
  public:
   // Throws if the file cannot be opened.
@@ -22,7 +23,9 @@ class LogFile {
   void write(std::string_view bytes, int source = -1);
 
  private:
+  std::string path_;
   FileDescriptor file_;
+  bool has_warned_ = false;
   bool is_within_line_ = false;
   int source_ = -1;
 };

@@ -1,5 +1,6 @@
 """Runs clang-tidy as one cached action per source file. Headers are checked where they are used."""
 
+load("@rules_cc//cc:defs.bzl", "CcInfo", "cc_common")
 load("//tools/build:precompiled.bzl", "header_flags")
 
 _ACTION_ATTRIBUTES = {

@@ -23,6 +23,13 @@ constexpr int kMaxDepth = 32;
 // Real ones have a few thousand. The parser is quadratic in the worst case.
 constexpr std::uintmax_t kMaxFileBytes = 128 << 10;
 
+// Tools leave their own marks, and transformers writes out settings that are off.
+bool changes_nothing(std::string_view name, const json& value) {
+  return value.is_null() || (value.is_structured() && value.empty()) || name.starts_with('_') ||
+         name.starts_with("unsloth_") || name.ends_with("_version") ||
+         name.ends_with("_token_id") || name.ends_with("_token_ids");
+}
+
 json parse_file(const std::string& path) {
   std::error_code unknown;
   if (std::filesystem::file_size(path, unknown) > kMaxFileBytes && !unknown) {
@@ -146,13 +153,15 @@ void ConfigJson::refuse_unread() {
   require("pruned_heads", {"{}"});
   require("tie_encoder_decoder", {"false"});
   require("cross_attention_hidden_size", {"null"});
+  require("is_causal", {"true"});
+  require("use_sliding_window", {"false"});
+  require("partial_rotary_factor", {"1.0"});
   // Where the file came from, and how its weights were stored.
-  ignore({"_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype",
+  ignore({"name_or_path", "model_name", "architectures", "dtype", "torch_dtype",
           "transformers.js_config"});
   // Tokenizers, generation and classification.
-  ignore({"bos_token_id", "eos_token_id", "pad_token_id", "tokenizer_class", "do_sample",
-          "max_length", "task_specific_params", "_num_labels", "id2label", "label2id",
-          "problem_type", "sep_token_id", "decoder_start_token_id", "prefix", "finetuning_task"});
+  ignore({"tokenizer_class", "do_sample", "max_length", "max_new_tokens", "task_specific_params",
+          "num_labels", "id2label", "label2id", "problem_type", "prefix", "finetuning_task"});
   ignore({"bad_words_ids",
           "begin_suppress_tokens",
           "diversity_penalty",
@@ -177,11 +186,13 @@ void ConfigJson::refuse_unread() {
           "top_p",
           "typical_p"});
   // How transformers computes and returns the same numbers.
-  ignore({"_attn_implementation_autoset", "chunk_size_feed_forward", "gradient_checkpointing",
-          "output_attentions", "output_hidden_states", "output_past", "return_dict", "use_cache",
-          "is_decoder", "tf_legacy_loss", "torchscript", "use_bfloat16"});
-  if (!unread_.empty())
-    fail(path_, ": the setting '", unread_.begin().key(), "' is not implemented");
+  ignore({"attn_implementation", "cache_implementation", "chunk_size_feed_forward",
+          "gradient_checkpointing", "output_attentions", "output_hidden_states", "output_past",
+          "return_dict", "use_cache", "is_decoder", "tf_legacy_loss", "torchscript",
+          "use_bfloat16"});
+  for (const auto& [name, value] : unread_.items()) {
+    if (!changes_nothing(name, value)) fail(path_, ": the setting '", name, "' is not implemented");
+  }
 }
 
 std::optional<json> ConfigJson::take(std::string_view name) {

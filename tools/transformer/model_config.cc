@@ -27,6 +27,9 @@ constexpr auto kPresets = std::to_array<Preset>({
     {"gpt2-xl", {.n_embd = 1600, .n_layer = 48, .n_head = 25}},
 });
 
+// Building more would fill memory a little at a time, for minutes.
+constexpr std::int64_t kMostLayers = 4096;
+
 // What transformers assumes where a file is silent.
 constexpr double kDefaultDropout = 0.1;
 
@@ -164,6 +167,8 @@ ModelConfig from_file(const std::string& path) {
     config.architecture = read_gpt2_config(json);
   }
   json.refuse_unread();
+  if (config.layers() > kMostLayers)
+    fail(path, ": a model can have ", kMostLayers, " layers at most, not ", config.layers());
   return config;
 }
 

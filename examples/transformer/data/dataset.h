@@ -27,6 +27,8 @@ struct SampleFormat {
   /// The most targets in a sample.
   std::int64_t seq_len = 0;
   std::int64_t vocab_size = 0;
+  /// Of the tokens in files that do not say, or 0 if the user has not said either.
+  int token_bits = 0;
 };
 
 /// Files of samples, to be read in any order.

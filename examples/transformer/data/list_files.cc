@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <system_error>
 
+#include <set>
+#include <utility>
 #include "lockstep/examples/transformer/data/token_file.h"
 #include "lockstep/tools/transformer/fail.h"
 
@@ -26,6 +28,17 @@ std::vector<fs::path> visible_entries(const fs::path& folder) {
   return entries;
 }
 
+// An index or a mask stands for its tokens, unless those are listed.
+std::vector<fs::path> without_companions(std::vector<fs::path> found) {
+  std::set<fs::path> listed(found.begin(), found.end());
+  std::vector<fs::path> files;
+  for (fs::path& path : found) {
+    if (!is_companion_file(path) || listed.insert(path.replace_extension(".bin")).second)
+      files.push_back(std::move(path));
+  }
+  return files;
+}
+
 }  // namespace
 
 std::vector<fs::path> list_files(const std::vector<std::string>& paths) {
@@ -41,17 +54,12 @@ std::vector<fs::path> list_files(const std::vector<std::string>& paths) {
       const std::vector<fs::path> entries = visible_entries(path);
       pending.insert(pending.end(), entries.rbegin(), entries.rend());
     } else if (fs::is_regular_file(status)) {
-      if (!is_companion_file(path)) {
-        files.push_back(path);
-      } else if (const fs::path tokens = fs::path(path).replace_extension(".bin");
-                 std::ranges::count(files, tokens) + std::ranges::count(pending, tokens) == 0) {
-        files.push_back(tokens);
-      }
+      files.push_back(path);
     } else {
       fail("data file '", path.string(), "' is not a regular file; samples are read out of order");
     }
   }
-  return files;
+  return without_companions(std::move(files));
 }
 
 }  // namespace transformer

@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "lockstep/examples/transformer/data/content_id.h"
 #include "lockstep/examples/transformer/data/file_dataset.h"
+#include "lockstep/examples/transformer/data/file_kinds.h"
 #include "lockstep/examples/transformer/data/list_files.h"
 #include "lockstep/examples/transformer/data/random.h"
 #include "lockstep/tools/transformer/fail.h"
@@ -82,8 +83,7 @@ std::int64_t Loader::largest_batch_count_per_epoch() const {
 
 bool Loader::has_text() const {
   return !is_mock(options_.paths) &&
-         std::ranges::any_of(list_files(options_.paths),
-                             [](const auto& path) { return path.extension() != ".bin"; });
+         !std::ranges::all_of(list_files(options_.paths), is_token_file);
 }
 
 Batch Loader::batch(std::int64_t index) {

@@ -8,6 +8,8 @@
 #include <system_error>
 #include <utility>
 
+#include <optional>
+#include "lockstep/examples/transformer/data/file_kinds.h"
 #include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
@@ -17,6 +19,10 @@ namespace fs = std::filesystem;
 
 // Well below the usual limit of 1,024 descriptors, which sockets need too.
 constexpr std::size_t kMaxOpenStreams = 128;
+
+// Enough for any header of NumPy's that describes integers.
+constexpr std::int64_t kStartBytes = 4096;
+constexpr std::int64_t kLargest16BitVocabulary = 1 << 16;
 
 struct LlmcFormat {
   std::int64_t magic;
@@ -46,6 +52,16 @@ std::int64_t integer(std::string_view bytes, bool is_signed = true) {
   std::memcpy(&bits, bytes.data(), bytes.size());
   const std::size_t unused = is_signed ? 64 - (8 * bytes.size()) : 0;
   return static_cast<std::int64_t>(bits << unused) >> unused;
+}
+
+bool looks_wider_than_16_bits(std::string_view start) {
+  constexpr int kEnoughEvidence = 8;
+  int evidence = 0;
+  for (; start.size() >= 4; start.remove_prefix(4)) {
+    if (integer(start.substr(2, 2)) != 0) return false;
+    if (integer(start.substr(0, 2)) != 0) ++evidence;
+  }
+  return evidence >= kEnoughEvidence;
 }
 
 bool is_there(const fs::path& path) {
@@ -87,15 +103,21 @@ std::ifstream& OpenFiles::stream(const fs::path& path) {
 TokenFile::TokenFile(fs::path path, SampleFormat format, OpenFiles& files)
     : path_(std::move(path)), format_(format) {
   const std::int64_t bytes = files.size(path_);
-  if (path_.extension() != ".bin") {
-    tokens_ = bytes;
-  } else if (is_there(beside(".idx"))) {
+  const bool is_bin = path_.extension() == ".bin";
+  if (is_bin && is_there(beside(".idx"))) {
     open_megatron(bytes, files);
     if (is_there(beside(".mask"))) open_mask(files);
-  } else if (is_there(beside(".mask"))) {
+    return;
+  }
+  if (is_bin && is_there(beside(".mask")))
     refuse(beside(".idx"), "is missing, and the .mask beside it needs it");
-  } else {
-    open_llmc_or_nanogpt(bytes, files);
+  const std::string start = files.read(path_, 0, std::min(bytes, kStartBytes));
+  if (open_npy(bytes, start)) return;
+  if (!is_token_file(path_)) {
+    refuse_container(path_, start);
+    tokens_ = bytes;
+  } else if (!open_llmc(bytes, files)) {
+    open_headerless(bytes, start);
   }
 }
 
@@ -162,16 +184,42 @@ void TokenFile::open_megatron(std::int64_t bytes, OpenFiles& files) {
   }
 }
 
-void TokenFile::open_llmc_or_nanogpt(std::int64_t bytes, OpenFiles& files) {
+bool TokenFile::open_npy(std::int64_t bytes, std::string_view start) {
+  const std::optional<NpyHeader> header = parse_npy_header(path_, start);
+  if (!header) return false;
+  header_bytes_ = header->bytes;
+  token_bytes_ = header->token_bytes;
+  is_signed_ = header->is_signed;
+  tokens_ = (bytes - header_bytes_) / token_bytes_;
+  if (header->tokens * static_cast<double>(token_bytes_) !=
+      static_cast<double>(bytes - header_bytes_)) {
+    refuse(path_, "has ", bytes, " bytes, which does not fit the ", header->tokens,
+           " tokens that its header claims");
+  }
+  return true;
+}
+
+void TokenFile::open_headerless(std::int64_t bytes, std::string_view start) {
+  if (format_.token_bits == 0 && format_.vocab_size > kLargest16BitVocabulary) {
+    refuse(path_, "has no header, and 16 bits cannot hold the model's vocabulary of ",
+           format_.vocab_size, ": give --token_bits=32, or 16 if that is what it has");
+  }
+  if (format_.token_bits == 0 && looks_wider_than_16_bits(start)) {
+    refuse(path_,
+           "has no header, and read as 16 bits, every second token is 0: give --token_bits=32 or "
+           "64, or 16 if that is meant");
+  }
+  token_bytes_ = format_.token_bits == 0 ? 2 : format_.token_bits / 8;
+  tokens_ = bytes / token_bytes_;
+  if (bytes % token_bytes_ != 0)
+    refuse(path_, "has no header and an odd size, so it is not of ", 8 * token_bytes_,
+           "-bit tokens");
+}
+
+bool TokenFile::open_llmc(std::int64_t bytes, OpenFiles& files) {
   const std::int64_t magic = bytes >= 4 ? integer(files.read(path_, 0, 4)) : 0;
   const auto* llmc = std::ranges::find(kLlmcFormats, magic, &LlmcFormat::magic);
-  if (llmc == kLlmcFormats.end()) {
-    token_bytes_ = 2;
-    tokens_ = bytes / 2;
-    if (bytes % 2 != 0)
-      refuse(path_, "has no header and an odd size, so it is not of 16-bit tokens");
-    return;
-  }
+  if (llmc == kLlmcFormats.end()) return false;
   if (const std::int64_t version = integer(files.read(path_, 4, 4)); version != llmc->version) {
     refuse(path_, "has llm.c's header with version ", version, ", not ", llmc->version);
   }
@@ -182,6 +230,7 @@ void TokenFile::open_llmc_or_nanogpt(std::int64_t bytes, OpenFiles& files) {
     refuse(path_, described > bytes ? "is truncated: it " : "", "has ", bytes,
            " bytes, but its header describes ", described);
   }
+  return true;
 }
 
 void TokenFile::open_mask(OpenFiles& files) {

@@ -5,6 +5,7 @@
 #include <fstream>
 #include <string>
 
+#include <string_view>
 #include "absl/container/flat_hash_map.h"
 #include "lockstep/examples/transformer/data/dataset.h"
 
@@ -28,9 +29,9 @@ class OpenFiles {
 /// A file of tokens, and its division into samples.
 ///
 /// A `.bin` is Megatron's if it has an `.idx` beside it, llm.c's if it starts with that header, and
-/// otherwise nanoGPT's. Any other file is text, a token per byte. Sample i starts at token
-/// i * seq_len and ends on the first token of the next, so every token but the file's first is a
-/// target exactly once.
+/// otherwise nanoGPT's, with no header. A `.npy` is NumPy's, or has no header. Any other file is
+/// text, a token per byte. Sample i starts at token i * seq_len and ends on the first token of the
+/// next, so every token but the file's first is a target exactly once.
 ///
 /// A Megatron file may also have a `.mask`, with a byte per token that is 0 unless the token is a
 /// target. Each of its sequences is then one sample.
@@ -49,7 +50,10 @@ class TokenFile {
   };
 
   void open_megatron(std::int64_t bytes, OpenFiles& files);
-  void open_llmc_or_nanogpt(std::int64_t bytes, OpenFiles& files);
+  // These return whether the file is of their kind.
+  bool open_npy(std::int64_t bytes, std::string_view start);
+  bool open_llmc(std::int64_t bytes, OpenFiles& files);
+  void open_headerless(std::int64_t bytes, std::string_view start);
   void open_mask(OpenFiles& files);
   Span sequence(std::int64_t index, OpenFiles& files) const;
   std::filesystem::path beside(const char* extension) const;

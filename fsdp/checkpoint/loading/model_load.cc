@@ -29,6 +29,7 @@ std::string list(const char* kind, const std::vector<std::string>& names) {
 ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOptions& options)
     : model_(model), store_(store) {
   model.shards.check_changeable();
+  model.module.require_same_tensors();
   const Layout& layout = model.context.layout;
   std::map<std::string, at::Tensor> targets;
   std::vector<NamedTensor> names;

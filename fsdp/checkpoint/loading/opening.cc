@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/strings/match.h"
+#include "lockstep/collectives/consensus.h"
 #include "lockstep/collectives/network/wire.h"
-#include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
 
 namespace lockstep::internal {

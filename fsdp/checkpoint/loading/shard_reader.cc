@@ -109,14 +109,14 @@ void ShardReader::read_and_send() const {
       const Piece& piece = *pieces.emplace_back(&hands[reader][round]);
       const Part all{{}, piece.range};
       // Now, so that all ranks read at once.
-      const at::Tensor values = reader == runtime.rank() ? read(piece) : at::Tensor();
+      at::Tensor values = reader == runtime.rank() ? read(piece) : at::Tensor();
       transfers.push_back(
           {{{reader, all}},
            [this, &piece, all](int rank) {
              return context_.layout.part_of(piece.target->parameter, rank).overlap(all);
            },
            piece.target->tensor->dtype,
-           [values] { return values; }});
+           [values = std::move(values)] { return values; }});
     }
     redistribute(runtime, runtime.transport(), transfers,
                  [&](std::size_t i, const at::Tensor& received) {

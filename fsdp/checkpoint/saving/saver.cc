@@ -10,8 +10,8 @@
 #include <optional>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "lockstep/collectives/consensus.h"
 #include "lockstep/collectives/control/progress.h"
-#include "lockstep/fsdp/checkpoint/consensus.h"
 #include "lockstep/fsdp/transfer/assemble.h"
 #include "lockstep/fsdp/transfer/redistribute.h"
 
@@ -183,10 +183,10 @@ void write_contents(Runtime& runtime, Contents contents, int source,
                            std::ranges::any_of(contents.shared, &WholeEntry::is_weight);
   all_or_none(runtime, [&] {
     if (!contents.is_source) contents.shared.clear();
-    for (auto* list : {&contents.shared, &contents.per_rank}) copy_to_host(*list);
+    for (auto* list : {&contents.shared, &contents.per_rank, &contents.owned}) copy_to_host(*list);
   });
   std::vector<WholeEntry> weights;
-  std::vector<WholeEntry> state;
+  std::vector<WholeEntry> state = std::move(contents.owned);
   for (const WholeEntry& entry : contents.shared)
     (entry.is_weight ? weights : state).push_back(entry);
   for (const WholeEntry& entry : contents.per_rank) {

@@ -32,6 +32,7 @@ std::string model_prefix(const std::string& name, bool is_first) {
 
 void collect_model(const std::string& name, ModelState& model, bool is_first, Contents& contents) {
   model.context.require_values();
+  model.module.require_same_tensors();
   const std::string prefix = model_prefix(name, is_first);
   const Layout& layout = model.context.layout;
   for (int i = 0; i < layout.parameter_count(); ++i) {

@@ -7,13 +7,20 @@
 #include <utility>
 #include <vector>
 
+#include <torch/serialize/archive.h>
+#include <algorithm>
+#include <sstream>
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "lockstep/fsdp/checkpoint/loading/shard_reader.h"
 #include "lockstep/fsdp/optim/hyperparameters.h"
+#include "lockstep/fsdp/optim/own_options.h"
 
 namespace lockstep::internal {
 namespace {
+
+constexpr char kArchives[] = "archives/";
+constexpr char kOwnOptions[] = "archive";
 
 std::string state_prefix(const std::string& prefix, const Parameter& parameter) {
   return absl::StrCat(prefix, "state/", parameter.name, "/");
@@ -29,6 +36,40 @@ std::string members_of(const ShardedOptimizer& optimizer, std::size_t group) {
   return absl::StrJoin(names, "\n");
 }
 
+void collect_states(const std::string& prefix, ShardedOptimizer& optimizer, Contents& contents) {
+  ModelContext& context = optimizer.context();
+  for (const int parameter : optimizer.parameters()) {
+    const std::optional<int> owner = optimizer.rule().owner(parameter);
+    if (owner && owner != context.runtime.rank()) continue;
+    const Parameter& shapes = context.layout.parameters[parameter];
+    const std::string own = state_prefix(prefix, shapes);
+    const UpdateRule::State state = optimizer.rule().state(parameter);
+    if (state.step)
+      (owner ? contents.owned : contents.shared)
+          .push_back({own + "step", at::scalar_tensor(*state.step, at::kLong)});
+    for (const auto& [moment, values] : state.moments) {
+      if (owner) {
+        contents.owned.push_back({own + moment, shapes.in_whole_shape(values.memory())});
+      } else {
+        contents.sharded.push_back({own + moment, false, &context, parameter, values});
+      }
+    }
+  }
+}
+
+void collect_archives(const std::string& prefix, const std::vector<UpdateRule::Archived>& archived,
+                      Contents& contents) {
+  for (const UpdateRule::Archived& each : archived) {
+    if (each.is_duplicate) continue;
+    torch::serialize::OutputArchive archive;
+    each.optimizer->save(archive);
+    std::ostringstream bytes;
+    archive.save_to(bytes);
+    contents.owned.push_back(
+        {absl::StrCat(prefix, kArchives, each.name), tensor_of_bytes(bytes.view())});
+  }
+}
+
 void collect_optimizer(const std::string& prefix, ShardedOptimizer& optimizer, Contents& contents) {
   ShardedOptimizer::Groups& groups = optimizer.groups();
   contents.shared.push_back(
@@ -37,6 +78,8 @@ void collect_optimizer(const std::string& prefix, ShardedOptimizer& optimizer, C
       {prefix + "step_count", at::scalar_tensor(optimizer.step_count(), at::kLong)});
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const std::string group = absl::StrCat(prefix, "groups/", i, "/");
+    if (const std::string own = optimizer.own_options(i); !own.empty())
+      contents.shared.push_back({group + kOwnOptions, tensor_of_bytes(own)});
     contents.shared.push_back({group + "parameters", tensor_of_bytes(members_of(optimizer, i))});
     const std::vector<std::string> names = hyperparameter_names(groups[i].options());
     const std::vector<double> values = read_hyperparameters(groups[i].options());
@@ -44,21 +87,21 @@ void collect_optimizer(const std::string& prefix, ShardedOptimizer& optimizer, C
       contents.shared.push_back({group + names[j], at::scalar_tensor(values[j], at::kDouble)});
     }
   }
-  ModelContext& context = optimizer.context();
-  for (const int parameter : optimizer.parameters()) {
-    const std::string own = state_prefix(prefix, context.layout.parameters[parameter]);
-    const UpdateRule::State state = optimizer.state(parameter);
-    if (state.step)
-      contents.shared.push_back({own + "step", at::scalar_tensor(*state.step, at::kLong)});
-    for (const auto& [moment, owned] : state.moments) {
-      contents.sharded.push_back({own + moment, false, &context, parameter, owned});
-    }
+  if (const auto archived = optimizer.rule().archived()) {
+    collect_archives(prefix, *archived, contents);
+  } else {
+    collect_states(prefix, optimizer, contents);
   }
 }
 
-std::vector<std::vector<double>> stored_options(const std::string& prefix,
-                                                const ShardedOptimizer& optimizer,
-                                                const TensorStore& store) {
+struct StoredOptions {
+  std::vector<double> values;
+  std::string own{};
+};
+
+std::vector<StoredOptions> stored_options(const std::string& prefix,
+                                          const ShardedOptimizer& optimizer,
+                                          const TensorStore& store) {
   ShardedOptimizer::Groups& groups = optimizer.groups();
   const std::string stored_kind = bytes_of(store.read_whole(store.require(prefix + "kind")));
   std::size_t count = 0;
@@ -69,7 +112,7 @@ std::vector<std::vector<double>> stored_options(const std::string& prefix,
                              " with ", count, " groups, which does not fit ", kind, " with ",
                              groups.size()));
   }
-  std::vector<std::vector<double>> options;
+  std::vector<StoredOptions> options;
   for (std::size_t i = 0; i < count; ++i) {
     const std::string group = absl::StrCat(prefix, "groups/", i, "/");
     if (bytes_of(store.read_whole(store.require(group + "parameters"))) !=
@@ -77,7 +120,10 @@ std::vector<std::vector<double>> stored_options(const std::string& prefix,
       throw Error(absl::StrCat("'", store.path().string(), "' has other parameters in group ", i,
                                " of its optimizer"));
     }
-    std::vector<double>& values = options.emplace_back(read_hyperparameters(groups[i].options()));
+    auto& [values, own] =
+        options.emplace_back(StoredOptions{read_hyperparameters(groups[i].options())});
+    if (const StoredTensor* archive = store.find(group + kOwnOptions))
+      own = bytes_of(store.read_whole(*archive));
     const std::vector<std::string> names = hyperparameter_names(groups[i].options());
     for (std::size_t j = 0; j < names.size(); ++j) {
       if (store.find(group + names[j]) == nullptr) continue;
@@ -119,21 +165,60 @@ void restore_states(ShardedOptimizer& optimizer, const std::vector<StoredState>&
                     const TensorStore& store) {
   ModelContext& context = optimizer.context();
   Offloader& offloader = *context.offloader;
+  UpdateRule& rule = optimizer.rule();
   ShardReader reader(context, store);
-  std::vector<UpdateRule::State> states;
+  std::map<int, UpdateRule::State> states;
   for (const auto& [parameter, step, moments] : stored) {
-    optimizer.set_state(parameter, {});  // Its memory is free before more is taken.
-    UpdateRule::State& state = states.emplace_back(UpdateRule::State{step});
+    const std::optional<int> owner = rule.owner(parameter);
+    if (owner && owner != context.runtime.rank()) continue;
+    rule.set_state(parameter, {});  // Its memory is free before more is taken.
+    UpdateRule::State& state = states[parameter] = {step};
     const Slab shard = context.layout.shard_of(parameter);
     for (const auto& [name, tensor] : moments) {
-      state.moments[name] =
-          offloader.allocate(offloader.tiers().state, shard.numel(), shard.dtype());
-      reader.add(*tensor, /*transposed=*/false, parameter, state.moments[name]);
+      Slab& moment = state.moments[name];
+      if (owner) {
+        moment = {context.layout.parameters[parameter].elements_of(
+                      store.read_whole(*tensor).to(shard.dtype())),
+                  Tier::kHost};
+      } else {
+        moment = offloader.allocate(offloader.tiers().state, shard.numel(), shard.dtype());
+        reader.add(*tensor, /*transposed=*/false, parameter, moment);
+      }
     }
   }
   reader.read_all();
-  for (std::size_t i = 0; i < stored.size(); ++i)
-    optimizer.set_state(stored[i].parameter, std::move(states[i]));
+  for (auto& [parameter, state] : states) rule.set_state(parameter, std::move(state));
+}
+
+Section::Restore prepare_states(const std::string& prefix, ShardedOptimizer& optimizer,
+                                const TensorStore& store) {
+  std::vector<StoredState> states;
+  for (const int parameter : optimizer.parameters())
+    states.push_back(stored_state(prefix, optimizer.context().layout, parameter, store));
+  return [states, &optimizer, &store] { restore_states(optimizer, states, store); };
+}
+
+Section::Restore prepare_archives(const std::string& prefix, UpdateRule& rule,
+                                  const TensorStore& store) {
+  const auto archived = rule.archived();
+  const auto is_stored = [&](const UpdateRule::Archived& each) {
+    return store.find(prefix + each.name) != nullptr;
+  };
+  if (!archived || !std::ranges::all_of(*archived, is_stored)) {
+    throw Error(
+        absl::StrCat("'", store.path().string(),
+                     "' has what an optimizer's own save wrote, which only its load can read: with "
+                     "the same UpdateScope, and for kElementwise with the same shards. Resume with "
+                     "those, or leave the optimizer out with LoadOptions::skip"));
+  }
+  return [prefix, own = *archived, &store] {
+    for (const UpdateRule::Archived& each : own) {
+      const std::string bytes = bytes_of(store.read_whole(store.require(prefix + each.name)));
+      torch::serialize::InputArchive archive;
+      archive.load_from(bytes.data(), bytes.size(), each.device);
+      each.optimizer->load(archive);
+    }
+  };
 }
 
 Section::Restore prepare_optimizer(const std::string& prefix, ShardedOptimizer& optimizer,
@@ -142,22 +227,26 @@ Section::Restore prepare_optimizer(const std::string& prefix, ShardedOptimizer& 
   auto options = stored_options(prefix, optimizer, store);
   if (open.keep_hyperparameters) options.clear();
   const std::int64_t step_count = read_count(store, prefix + "step_count");
-  std::vector<StoredState> states;
-  for (const int parameter : optimizer.parameters()) {
-    states.push_back(stored_state(prefix, optimizer.context().layout, parameter, store));
-  }
-  return [=, &optimizer, &store] {
+  const std::string archives = prefix + kArchives;
+  const auto first = store.tensors().lower_bound(archives);
+  const bool is_archived = first != store.tensors().end() && first->first.starts_with(archives);
+  const Section::Restore restore_state = is_archived
+                                             ? prepare_archives(archives, optimizer.rule(), store)
+                                             : prepare_states(prefix, optimizer, store);
+  return [=, &optimizer] {
     optimizer.set_step_count(step_count);
     for (std::size_t i = 0; i < options.size(); ++i) {
-      write_hyperparameters(optimizer.groups()[i].options(), options[i]);
+      write_own_options(optimizer.groups()[i].options(), options[i].own);
+      write_hyperparameters(optimizer.groups()[i].options(), options[i].values);
     }
-    restore_states(optimizer, states, store);
+    restore_state();
   };
 }
 
 }  // namespace
 
 Section optimizer_section(const std::string& name, ShardedOptimizer& optimizer) {
+  optimizer.rule().require_savable();
   const std::string prefix = absl::StrCat("optimizer/", name, "/");
   return {
       [prefix, &optimizer](Contents& contents) { collect_optimizer(prefix, optimizer, contents); },

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "lockstep/fsdp/checkpoint/consensus.h"
+#include "lockstep/collectives/consensus.h"
 #include "lockstep/join/sampler_state.h"
 
 namespace lockstep::internal {

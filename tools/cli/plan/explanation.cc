@@ -12,15 +12,25 @@ namespace {
 
 constexpr int kMostRanks = 1 << 14;
 
-std::string why_strategy(const Recipe& recipe, const ModelSize& model) {
+// Why a quicker recipe, which `name` stands for, was passed over.
+std::string why_not(const char* name, const Recipe& quicker, const ModelSize& model,
+                    const Hardware& hardware) {
+  const double need = estimate(model, quicker).total();
+  if (need <= hardware.usable())
+    return absl::StrCat(name, " would fit too, but offloading is planned for the least memory");
+  return absl::StrCat(name, " would need ", size_of(need), ", and ", size_of(hardware.usable()),
+                      " is usable");
+}
+
+std::string why_strategy(const Recipe& recipe, const ModelSize& model, const Hardware& hardware) {
   if (recipe.strategy == Sharding::kDdp)
     return "the whole state fits on each rank, so nothing is gathered";
+  const bool is_zero2 = recipe.strategy == Sharding::kZero2;
   Recipe other = recipe;
-  other.strategy = recipe.strategy == Sharding::kZero2 ? Sharding::kDdp : Sharding::kZero2;
-  return absl::StrCat(recipe.strategy == Sharding::kZero2
-                          ? "weights are gathered once a step; ddp"
-                          : "only the blocks in use are whole; zero2",
-                      " would need ", size_of(estimate(model, other).total()));
+  other.strategy = is_zero2 ? Sharding::kDdp : Sharding::kZero2;
+  return absl::StrCat(
+      is_zero2 ? "weights are gathered once a step; " : "only the blocks in use are whole; ",
+      why_not(is_zero2 ? "ddp" : "zero2", other, model, hardware));
 }
 
 std::string why_replicas(const Recipe& recipe, const Hardware& hardware) {
@@ -40,26 +50,26 @@ std::vector<Choice> choices_of(const Plan& plan, const ModelSize& model, const H
   constexpr std::array kStrategies{"ddp", "zero2", "zero3"};
   constexpr std::array kOffloads{"none", "cpu", "nvme"};
   const Recipe& recipe = plan.recipe;
-  const auto need_with = [&](const auto& change) {
+  const auto why_not_with = [&](const auto& change) {
     Recipe other = recipe;
     change(other);
-    return size_of(estimate(model, other).total());
+    return why_not("going without", other, model, hardware);
   };
   return {
       {absl::StrCat("--strategy=", kStrategies.at(static_cast<int>(recipe.strategy))), false,
-       why_strategy(recipe, model)},
+       why_strategy(recipe, model, hardware)},
       {absl::StrCat("--replicas=", recipe.replicas), false, why_replicas(recipe, hardware)},
       {recipe.in_bf16 ? "--precision=bf16" : "--precision=fp32", true,
        recipe.in_bf16 ? "half the activations and gathers, over fp32 masters"
                       : "exact; most CPUs are no faster in bf16"},
       {recipe.recompute ? "--recompute=true" : "--recompute=false", false,
-       recipe.recompute ? "a third more compute; without it, " +
-                              need_with([](Recipe& r) { r.recompute = false; })
-                        : "the activations fit"},
+       recipe.recompute
+           ? "a third more compute; " + why_not_with([](Recipe& r) { r.recompute = false; })
+           : "the activations fit"},
       {absl::StrCat("--offload=", kOffloads.at(static_cast<int>(recipe.offload))), false,
-       recipe.offload == Offload::kNone
-           ? "the state fits"
-           : "slow, but without it, " + need_with([](Recipe& r) { r.offload = Offload::kNone; })},
+       recipe.offload == Offload::kNone ? "the state fits" : "slow; " + why_not_with([](Recipe& r) {
+                                                               r.offload = Offload::kNone;
+                                                             })},
       {absl::StrCat("--batch_size=", recipe.batch_size), false,
        "the largest useful one that fits and divides a rank's share of the step"},
       {absl::StrCat("--accumulate=", plan.accumulate), true,

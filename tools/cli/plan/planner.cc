@@ -26,13 +26,13 @@ std::vector<Recipe> candidates(const Hardware& hardware, const Work& work) {
     recipe.recompute = recompute;
     recipe.offload = offload;
   };
-  add(Sharding::kDdp, 1, false, Offload::kNone);
-  for (const int replicas : {nodes, 1}) {
-    if (hardware.ranks / replicas > 1) add(Sharding::kZero2, replicas, false, Offload::kNone);
-    add(Sharding::kZero3, replicas, false, Offload::kNone);
+  for (const bool recompute : {false, true}) {
+    add(Sharding::kDdp, 1, recompute, Offload::kNone);
+    for (const int replicas : {nodes, 1}) {
+      if (hardware.ranks / replicas > 1) add(Sharding::kZero2, replicas, recompute, Offload::kNone);
+      add(Sharding::kZero3, replicas, recompute, Offload::kNone);
+    }
   }
-  add(Sharding::kZero3, nodes, true, Offload::kNone);
-  add(Sharding::kZero3, 1, true, Offload::kNone);
   if (hardware.on_gpu) add(Sharding::kZero3, 1, true, Offload::kCpu);
   if (hardware.has_disk) add(Sharding::kZero3, 1, true, Offload::kNvme);
   return all;

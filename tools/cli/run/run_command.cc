@@ -13,6 +13,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/launch/outer_job.h"
 #include "lockstep/collectives/launch/secret.h"
 #include "lockstep/tools/cli/cores.h"
 #include "lockstep/tools/cli/flags.h"
@@ -31,7 +32,8 @@ LOCAL_WORLD_SIZE, MASTER_ADDR and MASTER_PORT set. Unless they are set already,
 OMP_NUM_THREADS shares the cores out and THP_MEM_ALLOC_ENABLE is 1.
 
 For several hosts, run it on each with the same --nproc and --nnodes. Under Slurm
-or a PyTorchJob it finds the node's rank and the master by itself.
+or Kubeflow it finds --nnodes, the node's rank and the master by itself. There,
+--nnodes=1 gives each task a world of its own.
 
 Only ranks that know the job's secret get in. It is LOCKSTEP_SECRET, or what the
 file LOCKSTEP_SECRET_FILE holds. Without either, it is random on one host. Several
@@ -40,7 +42,7 @@ hosts use ~/.config/lockstep/secret, which they must share or have copies of.
 Each line of output is labelled with its rank. LOCKSTEP_TERMINAL=1 tells the ranks
 that it goes to a terminal. Piped input goes to rank 0. Signals are passed on.
 When a rank fails, the others are stopped, and its exit code becomes the job's.
-After SIGTERM, the job succeeds if every rank does.
+After SIGTERM it is 143, so that no scheduler takes the job for done.
 )";
 
 // Returns `port` if rank 0 will be able to listen there, or any such port for 0.
@@ -65,14 +67,25 @@ int free_port(int port) {
 
 struct Job {
   int nproc = 0;
-  int nnodes = 1;
+  int nnodes = 0;
   int node_rank = -1;
   std::string master_addr;
   int master_port = 0;
+  bool is_independent = false;  // Of the other tasks of a larger job.
 };
 
 // Fills in what a scheduler has said. Under Slurm, the ranks find the master by themselves.
 void complete(Job& job, const Flags& flags) {
+  job.is_independent = job.nnodes == 1;
+  if (job.nnodes == 0) {
+    const std::optional<OuterJob> outer = find_outer_job();
+    if (outer && (!outer->are_nodes || outer->tasks > kMostRanks)) {
+      throw flags.usage_error(absl::StrCat(outer->sign,
+                                           " says that this is one task of several: give --nnodes, "
+                                           "which is 1 if they are meant to be independent"));
+    }
+    job.nnodes = outer ? outer->tasks : 1;
+  }
   if (job.nnodes == 1) {
     if (job.node_rank > 0) throw flags.usage_error("--node_rank needs --nnodes");
     job.node_rank = 0;
@@ -86,11 +99,15 @@ void complete(Job& job, const Flags& flags) {
     throw flags.usage_error(
         absl::StrCat("--nnodes=", job.nnodes, " needs a --node_rank from 0 to ", job.nnodes - 1));
   }
+  // The ranks read these.
   const bool under_slurm = !variable("SLURM_STEP_NODELIST").empty();
-  if (job.master_addr.empty() && variable("MASTER_ADDR").empty() && !under_slurm) {
+  const auto is_set = [](const std::string& name) {
+    return !variable(name.c_str()).empty() || !variable(("PET_" + name).c_str()).empty();
+  };
+  if (job.master_addr.empty() && !is_set("MASTER_ADDR") && !under_slurm) {
     throw flags.usage_error("--nnodes needs --master_addr, the host of --node_rank=0");
   }
-  if (job.master_port == 0 && variable("MASTER_PORT").empty() && !under_slurm)
+  if (job.master_port == 0 && !is_set("MASTER_PORT") && !under_slurm)
     job.master_port = kDefaultPort;
 }
 
@@ -113,6 +130,11 @@ std::vector<EnvironmentChanges> rank_environments(const Job& job, int attempt) {
                                {"LOCAL_WORLD_SIZE", absl::StrCat(ranks)},
                                {"LOCKSTEP_RESTART_COUNT", absl::StrCat(attempt)},
                                {"LOCKSTEP_TERMINAL", std::nullopt}};
+  // Left over from a torchrun further out, they would have the ranks look for its port.
+  for (const char* name :
+       {"TORCHELASTIC_USE_AGENT_STORE", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_RUN_ID"})
+    shared[name] = std::nullopt;
+  if (job.is_independent) shared[kIndependentVariable] = "1";
   if (job.nnodes == 1) {
     shared["MASTER_ADDR"] = "127.0.0.1";
     shared["MASTER_PORT"] = absl::StrCat(free_port(job.master_port));
@@ -146,8 +168,8 @@ int run_command(Arguments arguments) {
   int min_nproc = 0;
   Flags flags("run", kHelp);
   flags.add_integer("--nproc", "How many ranks to start here", 1, kMostRanks, job.nproc);
-  flags.add_integer("--nnodes", "How many hosts the job has (default: 1)", 1, kMostRanks,
-                    job.nnodes);
+  flags.add_integer("--nnodes", "How many hosts the job has (default: the scheduler's, or 1)", 1,
+                    kMostRanks, job.nnodes);
   flags.add_integer("--node_rank", "Which of them this is, from 0", 0, kMostRanks, job.node_rank);
   flags.add_text("--master_addr", "HOST", "The host whose --node_rank is 0", job.master_addr);
   flags.add_integer("--master_port", "Where the ranks meet (default: any on one host, else 29500)",
@@ -165,11 +187,11 @@ int run_command(Arguments arguments) {
   if (!command) return 0;
   if (job.nproc == 0) throw flags.usage_error("--nproc=N must come before the program");
   if (command->empty()) throw flags.usage_error("there is no program to run");
+  complete(job, flags);
   if (min_nproc > 0 && (job.nnodes > 1 || min_nproc > job.nproc || max_restarts == 0)) {
     throw flags.usage_error(
         "--min_nproc needs --max_restarts, one host, and an --nproc that is no smaller");
   }
-  complete(job, flags);
   options.first_rank = job.node_rank * job.nproc;
   while (true) {
     options.ranks = job.nproc * job.nnodes;

@@ -44,8 +44,6 @@ class Supervisor {
       if (const auto signal = signals.wait(deadline_ - monotonic_time())) on_signal(*signal);
       if (!running_.empty() && monotonic_time() >= deadline_) on_deadline();
     }
-    // Schedulers send it to pause a job, and one that then saved its state has not failed.
-    if (outcome_.exit_code == kSignalExitBase + SIGTERM && all_succeeded_) outcome_.exit_code = 0;
     for (const auto& [fate, ranks] : later_fates_) {
       absl::StrAppend(&outcome_.explanation, "; ", name_ranks(ranks), " ", fate);
     }
@@ -73,7 +71,12 @@ class Supervisor {
   void on_exit(ProcessTree::Exit exit) {
     const int rank = running_.extract(exit.pid).mapped();
     if (exit.status == 0) return;
-    all_succeeded_ = false;
+    // The job was asked to stop through one of its ranks, or on another host. That needs no
+    // restart.
+    if (phase_ == Phase::kRunning && WIFEXITED(exit.status) &&
+        WEXITSTATUS(exit.status) == kSignalExitBase + SIGTERM)
+      on_stop_request(SIGTERM);
+
     // An exception that nothing catches ends in SIGABRT, and may be no more than a peer's news.
     if (phase_ <= Phase::kReporting && WIFSIGNALED(exit.status) &&
         WTERMSIG(exit.status) != SIGABRT) {
@@ -153,7 +156,7 @@ class Supervisor {
   Phase phase_ = Phase::kRunning;
   absl::Duration deadline_ = absl::InfiniteDuration();
   Outcome outcome_;
-  bool all_succeeded_ = true;
+
   std::map<std::string, std::set<int>> later_fates_;
 };
 

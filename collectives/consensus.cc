@@ -1,4 +1,4 @@
-#include "lockstep/fsdp/checkpoint/consensus.h"
+#include "lockstep/collectives/consensus.h"
 
 #include "lockstep/collectives/control/message.h"
 #include "lockstep/collectives/error.h"
@@ -24,7 +24,7 @@ void all_or_none(Runtime& runtime, absl::FunctionRef<void()> local) {
   } catch (const std::exception& error) {
     failure = encode(false, std::string(message_of(error)));
   }
-  failure = runtime.channel().any(failure, "reading or writing files");
+  failure = runtime.channel().any(failure, "the outcome of a call that may fail");
   if (failure.empty()) return;
   AgreedFailure agreed;
   WireReader(failure).read(agreed.is_damage, agreed.message);
