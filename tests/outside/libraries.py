@@ -51,7 +51,7 @@ def add_abseil(folder, environment):
     libraries = [f"-l{path.stem[3:]}" for path in (environment / "lib").glob("libabsl_*.so")]
     add_library(folder, environment, ["absl"], {"absl": ["--as-needed", *sorted(libraries)]})
     for package in (environment / "include/absl").iterdir():
-        names = {package.name} | {header.stem for header in package.glob("*.h")}
+        names = {package.name, "core_headers"} | {header.stem for header in package.glob("*.h")}
         alias = "alias(name = {!r}, actual = '//:absl', visibility = ['//visibility:public'])\n"
         write(folder / "absl" / package.name / "BUILD.bazel", "".join(map(alias.format, names)))
 
