@@ -15,6 +15,7 @@
 #include "lockstep/fsdp/checkpoint/weights.h"       // IWYU pragma: export
 #include "lockstep/fsdp/custom_collectives.h"       // IWYU pragma: export
 #include "lockstep/fsdp/deferred_init.h"            // IWYU pragma: export
+#include "lockstep/fsdp/lora_options.h"             // IWYU pragma: export
 #include "lockstep/fsdp/optim/adamw.h"              // IWYU pragma: export
 #include "lockstep/fsdp/optim/grad_scaler.h"        // IWYU pragma: export
 #include "lockstep/fsdp/optim/optimizer.h"          // IWYU pragma: export

@@ -90,8 +90,11 @@ class Job:
 
     def step_seconds(self, steps: int) -> float:
         """The median of `steps` steps after warm-up."""
-        seconds = self._run(WARMUP_STEPS + steps, watch=lambda _: time.sleep(0.2))
-        return statistics.median(seconds[WARMUP_STEPS:])
+        return statistics.median(line["step_s"] for line in self.metrics(steps))
+
+    def metrics(self, steps: int) -> list[dict[str, float]]:
+        """Of `steps` steps after warm-up."""
+        return self._run(WARMUP_STEPS + steps, watch=lambda _: time.sleep(0.2))[WARMUP_STEPS:]
 
     def peak_bytes(self) -> int:
         """Of all ranks together, start-up included. A run of its own, since looking slows them.
@@ -110,8 +113,8 @@ class Job:
         self._run(WARMUP_STEPS + (20 if self._on_gpu else 2), watch=sample)
         return max(totals)
 
-    def _run(self, steps: int, watch: Callable[[list[int]], None]) -> list[float]:
-        """Calls `watch` with the ranks' process ids until they end, and returns the step times."""
+    def _run(self, steps: int, watch: Callable[[list[int]], None]) -> list[dict[str, float]]:
+        """Calls `watch` with the ranks' process ids until they end, and returns their metrics."""
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             metrics, log = folder / "metrics", folder / "log"
@@ -131,4 +134,4 @@ class Job:
                     raise JobError(f"{' '.join(command)} failed:\n{log.read_text()}")
                 watch([process.pid for process in processes])
             lines = map(json.loads, metrics.read_text().splitlines())
-            return [line["step_s"] for line in lines if "step_s" in line]
+            return [line for line in lines if "step_s" in line]

@@ -13,6 +13,7 @@
 
 #include "lockstep/collectives/mesh.h"
 #include "lockstep/fsdp/custom_collectives.h"
+#include "lockstep/fsdp/lora_options.h"
 #include "lockstep/offload/offload_policy.h"
 
 namespace torch::nn {
@@ -119,6 +120,10 @@ class ShardOptions {
   TORCH_ARG(MixedPrecisionPolicy, mixed_precision) = {};
   /// A CPUOffloadPolicy or an NVMeOffloadPolicy. By default, everything stays on the device.
   TORCH_ARG(OffloadPolicy, offload) = {};
+
+  /// Freezes the model, and trains low-rank adapters. They become parameters of a C++ module; of a
+  /// TorchScript one, only ShardedModel::parameters() has them.
+  TORCH_ARG(std::optional<LoraOptions>, lora) = std::nullopt;
 
   /// With false, units stay gathered from forward to backward. By default, only the root does, and
   /// only `unit_options` changes that. True needs Strategy::kZero3.

@@ -87,9 +87,11 @@ std::vector<int> indices_of(const std::vector<at::Tensor>& parameters,
 template <typename Module>
 ShardedModel shard(Module& module, const World& world, const ShardOptions& options, CallSite site) {
   internal::UnitPlan plan = internal::plan_units(internal::module_tree(module, options), options);
+  const internal::Settings settings(options, plan, world);
+  plan.lora.apply();
   plan.module = internal::watch_module(module);
   for (const at::Tensor& ignored : options.ignored_parameters()) internal::materialize(ignored);
-  return internal::ModelAccess::make(world, Engine::create(world, plan, options, site));
+  return internal::ModelAccess::make(world, Engine::create(world, plan, settings, site));
 }
 
 }  // namespace
@@ -275,14 +277,24 @@ at::Tensor ShardedModel::full_gradient(const at::Tensor& parameter, CallSite sit
 void ShardedModel::snapshot_into(torch::nn::Module& plain) const {
   engine_->state().module.require_same_tensors();
   std::vector<internal::NamedTensor> own;
-  for (const auto& parameter : engine_->layout().parameters)
-    own.push_back({parameter.name, parameter.tensor});
+  const internal::Layout& layout = engine_->layout();
+  for (const auto& parameter : layout.parameters) {
+    if (!parameter.is_adapter) own.push_back({parameter.name, parameter.tensor});
+  }
   std::vector<internal::NamedTensor> targets = internal::parameters_of(plain);
   std::ranges::move(internal::buffers_of(plain), std::back_inserter(targets));
-  const auto sharded = pair_up(own, targets, engine_->layout());
-  const auto local = pair_up(engine_->state().local_tensors.list(), targets, engine_->layout());
+  const auto sharded = pair_up(own, targets, layout);
+  const auto local = pair_up(engine_->state().local_tensors.list(), targets, layout);
   const c10::AutoGradMode no_grad(false);
-  for (const auto& [source, target] : sharded) target.copy_(full_parameter(source));
+  const auto values_of = [&](int index) { return full_parameter(layout.parameters[index].tensor); };
+  for (const auto& [source, target] : sharded) {
+    at::Tensor values = full_parameter(source);
+    if (const auto& adapter = layout.parameters[*layout.find(source)].adapter) {
+      const at::Tensor a = values_of(adapter->a);
+      values = values.add(adapter->update(a, values_of(adapter->b)));
+    }
+    target.copy_(values);
+  }
   for (const auto& [source, target] : local) target.copy_(source);
 }
 

@@ -160,7 +160,9 @@ class ShardedModel {
   /// Collective. A copy of the gradient that the next step would use, or an undefined tensor.
   at::Tensor full_gradient(const at::Tensor& parameter, CallSite site = CallSite::current()) const;
   /// Copies the master values and this rank's buffers, by name, into an unsharded module of the
-  /// same architecture, on any device. Other threads may then use that one. Not collective.
+  /// same architecture, on any device. Other threads may then use that one. LoRA's updates are
+  /// added to
+  /// their weights. Not collective.
   void snapshot_into(torch::nn::Module& plain) const;
 
   /// The module's parameters, tied ones once, without ignored ones.

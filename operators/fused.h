@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 namespace lockstep {
 
@@ -47,6 +48,24 @@ at::Tensor rms_norm(const at::Tensor& input, const at::Tensor& weight, double ep
 /// or [batch, length, size / 2], and must not require grad. Keep them in float, or they are
 /// converted.
 at::Tensor rope(const at::Tensor& input, const at::Tensor& cos, const at::Tensor& sin);
+
+struct AttentionOptions {
+  /// Of the sequences that lie end to end in the rows, row after row, and do not attend to each
+  /// other. By default, each row is one.
+  TORCH_ARG(std::vector<std::int64_t>, lengths) = {};
+  /// A token attends to this many at most, counting itself.
+  TORCH_ARG(std::optional<std::int64_t>, window) = std::nullopt;
+  /// Multiplies the scores. By default, 1 / sqrt(size).
+  TORCH_ARG(std::optional<double>, scale) = std::nullopt;
+  /// Scores then become soft_cap * tanh(score / soft_cap), as in Gemma 2.
+  TORCH_ARG(std::optional<double>, soft_cap) = std::nullopt;
+  TORCH_ARG(double, dropout) = 0;
+};
+
+/// Causal self-attention, without a mask of a whole row. `query` and the result are [batch, length,
+/// heads, size]. `key` and `value` may have fewer heads, each for a group of consecutive queries.
+at::Tensor causal_attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                            const AttentionOptions& options = {});
 
 /// silu(gate) * up, for tensors of one shape and dtype.
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);

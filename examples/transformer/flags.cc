@@ -43,6 +43,15 @@ RUN_FLAG(std::string, model, "tiny",
 RUN_FLAG(std::optional<double>, dropout, std::nullopt,
          "Replaces the model's dropout rates, which are 0 in the presets");
 RUN_FLAG(int, lora_rank, 0, "Freeze the weights and train adapters of this rank; 0 is off");
+RUN_FLAG(std::optional<double>, lora_alpha, std::nullopt,
+         "The adapters are scaled by this over the rank. By default, the rank");
+RUN_FLAG(
+    std::vector<std::string>, lora_targets, {},
+    "Names of the linear layers to adapt, such as q_proj,v_proj. By default, all in the blocks");
+RUN_FLAG(std::vector<std::string>, lora_modules_to_save, {},
+         "Names of modules that train in full, such as lm_head");
+ABSL_FLAG(std::string, adapter, "",
+          "A folder with a PEFT adapter to start from, which also gives the --lora flags");
 
 RUN_FLAG(std::string, strategy, "zero3",
          "What is sharded: zero3, zero2, zero1, or ddp for nothing");
@@ -73,7 +82,11 @@ RUN_FLAG(std::string, deal, "samples",
 RUN_FLAG(bool, shuffle, true, "Shuffle the samples anew in each epoch");
 RUN_FLAG(std::uint64_t, seed, 0, "Seeds the weights, the order of samples and dropout");
 RUN_FLAG(std::optional<int>, seq_len, std::nullopt,
-         "Targets per sample. By default 128, or the model's positions if those are fewer");
+         "Targets per sample. By default 128, or those of the longest example, twice with --pack, "
+         "within the model's "
+         "positions");
+RUN_FLAG(bool, pack, false,
+         "Pack examples into rows of --seq_len, each of which then counts as a sample");
 RUN_FLAG(int, batch_size, 8, "Samples per rank and micro-batch");
 RUN_FLAG(int, accumulate, 1, "Micro-batches per step");
 
@@ -104,6 +117,10 @@ RUN_FLAG(absl::Duration, autosave_every, absl::Minutes(30),
 RUN_FLAG(std::optional<int>, keep_last, std::nullopt, "Remove all but this many of the step-N");
 RUN_FLAG(bool, save_in_background, false, "Go on training while a copy in host memory is written");
 RUN_FLAG(bool, merge_lora, false, "Fold the adapters into the weights of the final checkpoint");
+RUN_FLAG(bool, save_frozen, true, "With false, a LoRA run's checkpoints leave out the base model");
+ABSL_FLAG(std::string, export, "",
+          "A new folder for the finished model alone, with its adapters merged and its tokenizer");
+ABSL_FLAG(std::string, export_precision, "bf16", "bf16, fp16 or fp32");
 
 RUN_FLAG(std::int64_t, eval_every, 0, "Steps between evaluations; with 0, only at the end");
 ABSL_FLAG(bool, summary, false, "Print the units, and the bytes that rank 0 holds for each");
@@ -190,6 +207,17 @@ lockstep::OffloadPolicy offload_policy() {
               .parallelism(at_least(FLAGS_io_parallelism, 1)));
 }
 
+std::optional<lockstep::LoraOptions> lora_options() {
+  std::vector<std::string> targets = absl::GetFlag(FLAGS_lora_targets);
+  if (targets == std::vector<std::string>{"all-linear"}) targets.clear();
+  const std::optional<double> alpha = at_least(FLAGS_lora_alpha, 0);
+  if (alpha == 0) fail("--lora_alpha must be above 0");
+  // A rank of 0 may yet come from an adapter.
+  return lockstep::LoraOptions(at_least(FLAGS_lora_rank, 0), targets)
+      .alpha(alpha)
+      .modules_to_save(absl::GetFlag(FLAGS_lora_modules_to_save));
+}
+
 ModelOptions model_options() {
   using lockstep::Strategy;
   return {
@@ -204,7 +232,7 @@ ModelOptions model_options() {
                                                        {"fp16", Precision::kFp16}}),
       .recompute = absl::GetFlag(FLAGS_recompute),
       .fused = absl::GetFlag(FLAGS_fused),
-      .lora_rank = at_least(FLAGS_lora_rank, 0),
+      .lora = lora_options(),
       .offload = offload_policy(),
   };
 }
@@ -245,7 +273,12 @@ CheckpointOptions checkpoint_options(const std::set<std::string>& given) {
       .autosave_every = absl::ToChronoNanoseconds(absl::GetFlag(FLAGS_autosave_every)),
       .keep_last = at_least(FLAGS_keep_last, 1),
       .save_in_background = absl::GetFlag(FLAGS_save_in_background),
-      .merge_lora = absl::GetFlag(FLAGS_merge_lora)};
+      .merge_lora = absl::GetFlag(FLAGS_merge_lora),
+      .save_frozen = absl::GetFlag(FLAGS_save_frozen),
+      .export_folder = absl::GetFlag(FLAGS_export),
+      .export_precision = one_of<Precision>(
+          FLAGS_export_precision,
+          {{"bf16", Precision::kBf16}, {"fp16", Precision::kFp16}, {"fp32", Precision::kFp32}})};
   if (options.autosave_every.count() < 0) fail("--autosave_every cannot be negative");
   const bool is_wanted = absl::GetFlag(FLAGS_save);
   if (!is_wanted && !options.output.empty()) fail("--save=false contradicts --output");
@@ -260,7 +293,11 @@ CheckpointOptions checkpoint_options(const std::set<std::string>& given) {
     if (!is_on || !given.contains(name)) continue;
     fail("--", name, is_wanted ? " needs --output on mock data" : " contradicts --save=false");
   }
-  return {.output = {}, .resume = options.resume, .keep_last = {}};
+  return {.output = {},
+          .resume = options.resume,
+          .keep_last = {},
+          .export_folder = options.export_folder,
+          .export_precision = options.export_precision};
 }
 
 // Whether the run's value of a flag would be at odds with what the command line says.
@@ -299,8 +336,22 @@ RunFlags run_flags() {
   return flags;
 }
 
+// A run that trains nothing needs no --data. Its few uses for a sample are served by other data.
+std::vector<std::string> training_data(const std::set<std::string>& given) {
+  std::vector<std::string> data = paths(FLAGS_data);
+  std::vector<std::string> validation = paths(FLAGS_val_data);
+  const bool exports = !absl::GetFlag(FLAGS_export).empty();
+  if (data.empty() && !absl::GetFlag(FLAGS_steps) && !absl::GetFlag(FLAGS_epochs) &&
+      (exports || !validation.empty()))
+    absl::SetFlag(&FLAGS_steps, 0);
+  if (absl::GetFlag(FLAGS_steps) != 0 || (given.contains("data") && !data.empty())) return data;
+  if (!validation.empty()) return validation;
+  return data.empty() || exports ? std::vector<std::string>{"mock"} : data;
+}
+
 void check_combinations(const TrainOptions& options) {
-  if (options.data.empty()) fail("there is no data: give --data=FILE, a folder or mock");
+  if (options.data.empty())
+    fail("there is no data: give --data=FILE, a folder or mock, or only to evaluate, --val_data");
   if (const int bits = options.token_bits; bits != 0 && bits != 16 && bits != 32 && bits != 64)
     fail("--token_bits must be 16, 32 or 64, not ", bits);
   if (options.eval_every > 0 && options.val_data.empty()) fail("--eval_every needs --val_data");
@@ -308,8 +359,7 @@ void check_combinations(const TrainOptions& options) {
   if (model.strategy == lockstep::Strategy::kDdp && model.replicas > 1) {
     fail("--replicas needs a strategy that shards; with --strategy=ddp every rank is a replica");
   }
-  if (options.checkpoints.merge_lora && model.lora_rank == 0)
-    fail("--merge_lora needs --lora_rank");
+
   const OptimizerOptions& optimizer = options.optimizer;
   if (optimizer.min_lr > optimizer.lr) {
     fail("--min_lr (", optimizer.min_lr, ") must not exceed --lr (", optimizer.lr, ")");
@@ -353,9 +403,10 @@ TrainOptions read_options(const RunFlags& inherited) {
   const std::set<std::string> given = inherit(inherited);
   TrainOptions options = {
       .model = absl::GetFlag(FLAGS_model),
+      .adapter = absl::GetFlag(FLAGS_adapter),
       .dropout = fraction(FLAGS_dropout),
       .model_options = model_options(),
-      .data = paths(FLAGS_data),
+      .data = training_data(given),
       .val_data = paths(FLAGS_val_data),
       .dealing = {.deal = one_of<Deal>(FLAGS_deal,
                                        {{"samples", Deal::kSamples}, {"files", Deal::kFiles}}),
@@ -363,6 +414,7 @@ TrainOptions read_options(const RunFlags& inherited) {
                   .seed = absl::GetFlag(FLAGS_seed)},
       .token_bits = absl::GetFlag(FLAGS_token_bits),
       .seq_len = at_least(FLAGS_seq_len, 1),
+      .pack = absl::GetFlag(FLAGS_pack),
       .batch_size = at_least(FLAGS_batch_size, 1),
       .accumulate = at_least(FLAGS_accumulate, 1),
       .steps = at_least(FLAGS_steps, 0),

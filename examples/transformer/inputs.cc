@@ -37,6 +37,26 @@ std::uint64_t weights_id(const fs::path& folder) {
   return content_id(files.empty() ? tensor_files(folder / "training") : files);
 }
 
+SampleFormat format_for(const std::vector<std::string>& paths, const TrainOptions& options,
+                        const ModelConfig& config) {
+  SampleFormat format{.vocab_size = config.vocab_size(), .token_bits = options.token_bits};
+  // Rows no longer than the longest example would be hard to fill.
+  format.seq_len = options.seq_len
+                       ? *options.seq_len
+                       : std::min(std::max(kDefaultSeqLen,
+                                           (options.pack ? 2 : 1) * longest_example(paths, format)),
+                                  config.positions());
+  if (format.seq_len > config.positions()) {
+    fail("--seq_len (", format.seq_len, ") must not exceed the model's ", config.positions(),
+         " positions");
+  }
+  if (options.batch_size * format.seq_len > kMostBatchTokens) {
+    fail("--batch_size (", options.batch_size, ") times --seq_len (", format.seq_len,
+         ") must not exceed ", kMostBatchTokens, "; for a larger step, use --accumulate");
+  }
+  return format;
+}
+
 }  // namespace
 
 std::optional<std::int64_t> last_step(const TrainOptions& options, const Loader& training,
@@ -58,45 +78,32 @@ std::optional<std::int64_t> last_step(const TrainOptions& options, const Loader&
 Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
   ModelConfig config = find_model_config(options.model);
   if (options.dropout) config.set_dropout(*options.dropout);
-  const std::int64_t seq_len =
-      options.seq_len.value_or(std::min(kDefaultSeqLen, config.positions()));
-  if (seq_len > config.positions()) {
-    fail("--seq_len (", seq_len, ") must not exceed the model's ", config.positions(),
-         " positions");
-  }
-  if (options.batch_size * seq_len > kMostBatchTokens) {
-    fail("--batch_size (", options.batch_size, ") times --seq_len (", seq_len, ") must not exceed ",
-         kMostBatchTokens, "; for a larger step, use --accumulate");
-  }
   const ModelOptions& model = options.model_options;
-  if (model.lora_rank > config.width()) {
-    fail("--lora_rank (", model.lora_rank, ") must not exceed the model's width of ",
-         config.width());
-  }
   if (world_size % model.replicas != 0) {
     fail("--replicas (", model.replicas, ") must divide the number of ranks (", world_size, ")");
   }
 
-  const SampleFormat format = {
-      .seq_len = seq_len, .vocab_size = config.vocab_size(), .token_bits = options.token_bits};
+  const SampleFormat format = format_for(options.data, options, config);
   Loader training({.paths = options.data,
                    .format = format,
                    .dealing = options.dealing,
-                   .batch_size = options.batch_size},
+                   .batch_size = options.batch_size,
+                   .packs = options.pack},
                   rank, world_size);
   std::optional<Loader> validation;
   if (!options.val_data.empty()) {
     // Another seed, so that mock samples are not those trained on.
     validation.emplace(LoaderOptions{.paths = options.val_data,
-                                     .format = format,
+                                     .format = format_for(options.val_data, options, config),
                                      .dealing = {.seed = options.dealing.seed + 1},
                                      .batch_size = options.batch_size,
+                                     .packs = options.pack,
                                      .mock_samples = kMockValidationSamples},
                        rank, world_size);
   }
   return {.config = config,
           .base = config.folder ? std::optional(weights_id(*config.folder)) : std::nullopt,
-          .seq_len = seq_len,
+          .seq_len = format.seq_len,
           .training = std::move(training),
           .validation = std::move(validation)};
 }

@@ -1,9 +1,9 @@
 #include "lockstep/examples/transformer/language_model.h"
 
 #include <algorithm>
-#include <set>
 #include <utility>
 
+#include <numeric>
 #include "absl/strings/str_join.h"
 #include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/examples/transformer/model/llama.h"
@@ -23,22 +23,39 @@ constexpr double kTemperature = 0.8;
 lockstep::ShardOptions shard_options(const ModelOptions& options, c10::ScalarType dtype,
                                      const lockstep::World& world) {
   lockstep::ShardOptions sharding;
-  sharding.strategy(options.strategy).offload(options.offload);
+  sharding.strategy(options.strategy).offload(options.offload).lora(options.lora);
   if (options.replicas > 1) {
     sharding.mesh(lockstep::Mesh(world, {{"replicate", options.replicas}, {"shard", -1}}));
   }
-  if (dtype != at::kFloat) {
+  // Frozen weights may be narrower than float.
+  if (dtype != at::kFloat || options.lora) {
     sharding.mixed_precision(lockstep::MixedPrecisionPolicy().param_dtype(dtype));
   }
   return sharding;
 }
 
+template <typename Block, typename Context>
+at::Tensor recompute_block(Block block, const at::Tensor& x, const Context& context) {
+  return lockstep::recompute([block = std::move(block), context](
+                                 const at::Tensor& input) mutable { return block(input, context); },
+                             x);
+}
+
+void narrow_frozen(const torch::nn::Module& module, const ModelConfig& config,
+                   const FrozenDtypes& frozen) {
+  const auto parameters = module.named_parameters();
+  for (const auto& [stored, dtype] : frozen) {
+    const at::Tensor* parameter = parameters.find(name_in_model(config, stored).value_or(""));
+    if (parameter != nullptr) parameter->set_data(parameter->detach().to(dtype));
+  }
+}
+
 std::shared_ptr<Gpt2Impl> build_module(const Gpt2Config& config, const ModelOptions& options) {
   auto gpt2 = std::make_shared<Gpt2Impl>(config);
-  if (options.lora_rank > 0) add_lora(*gpt2, *gpt2->transformer->h, options.lora_rank);
   if (options.recompute) {
-    gpt2->transformer->call_block = [](Gpt2Block block, const at::Tensor& x) {
-      return lockstep::recompute(std::move(block), x);
+    gpt2->transformer->call_block = [](Gpt2Block block, const at::Tensor& x,
+                                       const Packing& packing) {
+      return recompute_block(std::move(block), x, packing);
     };
   }
   return gpt2;
@@ -46,11 +63,10 @@ std::shared_ptr<Gpt2Impl> build_module(const Gpt2Config& config, const ModelOpti
 
 std::shared_ptr<LlamaImpl> build_module(const LlamaConfig& config, const ModelOptions& options) {
   auto llama = std::make_shared<LlamaImpl>(config, options.fused);
-  if (options.lora_rank > 0) add_lora(*llama, *llama->model->layers, options.lora_rank);
   if (options.recompute) {
     llama->model->call_block = [](LlamaBlock block, const at::Tensor& x,
-                                  const at::Tensor& rotation) {
-      return lockstep::recompute(std::move(block), x, rotation);
+                                  const Positions& positions) {
+      return recompute_block(std::move(block), x, positions);
     };
   }
   return llama;
@@ -75,13 +91,19 @@ std::string first_few(const std::vector<std::string>& names) {
 
 LanguageModel LanguageModel::build(const ModelConfig& config, const ModelOptions& options,
                                    c10::ScalarType dtype, const lockstep::World& world,
-                                   bool will_be_loaded) {
+                                   bool will_be_loaded, const FrozenDtypes& frozen) {
   const auto build_one = [&](const auto& architecture) -> LanguageModel {
-    const auto factory = [&] { return build_module(architecture, options); };
+    const auto factory = [&] {
+      auto module = build_module(architecture, options);
+      narrow_frozen(*module, config, frozen);
+      return module;
+    };
     const auto model =
         will_be_loaded ? lockstep::deferred_load(factory) : lockstep::deferred_init(factory);
-    const auto backbone = [model](const at::Tensor& tokens) { return model->backbone(tokens); };
-    return {{model, backbone, model->head()},
+    const auto backbone = [model](const at::Tensor& tokens, const Packing& packing) {
+      return model->backbone(tokens, packing);
+    };
+    return {{model, backbone, model->head(), config.logit_cap()},
             options.fused,
             world,
             shard_options(options, dtype, world).units(is_block)};
@@ -107,31 +129,18 @@ void LanguageModel::load_pretrained(const ModelConfig& config) {
   };
   auto [missing, unexpected] = lockstep::load_weights(
       sharded_, config.folder.value(), lockstep::WeightOptions().rename(rename).strict(false));
-  std::erase_if(missing, is_adapter);
+
   if (missing.empty() && unexpected.empty()) return;
   fail("the weights in '", config.folder->string(),
        "' do not match its config.json. Missing: ", first_few(missing),
        ". Unexpected: ", first_few(unexpected),
        std::ranges::any_of(unexpected, is_adapter)
            ? ". Give the --lora_rank that it was trained with"
-           : "");
-}
-
-void LanguageModel::merge_lora() { transformer::merge_lora(*network_.module); }
-
-std::vector<std::string> LanguageModel::parameter_names() const {
-  std::vector<std::string> names;
-  std::set<const c10::TensorImpl*> seen;
-  for (const auto& item : network_.module->named_parameters()) {
-    if (seen.insert(item.value().unsafeGetTensorImpl()).second) names.push_back(item.key());
-  }
-  return names;
-}
-
-std::vector<std::string> LanguageModel::adapter_names() const {
-  std::vector<std::string> names = parameter_names();
-  std::erase_if(names, std::not_fn(is_adapter));
-  return names;
+           : "",
+       missing.empty() || !std::filesystem::exists(*config.folder / "adapter")
+           ? ""
+           : ". If it was saved without frozen weights, give its base as --model, and its adapter/ "
+             "as --adapter");
 }
 
 at::Tensor LanguageModel::training_loss(const Batch& batch) {
@@ -148,8 +157,7 @@ at::Tensor LanguageModel::evaluation_loss(const Batch& batch) {
 at::Tensor LanguageModel::logits(const at::Tensor& tokens) {
   const torch::NoGradGuard no_grad;
   network_.module->eval();
-  const at::Tensor hidden = network_.backbone(tokens.to(sharded_.world().device()));
-  return torch::linear(hidden, network_.head).to(at::kFloat);
+  return logits_of(network_.backbone(tokens.to(sharded_.world().device()), {}));
 }
 
 Tokens LanguageModel::generate(const Tokens& prompt, std::int64_t count, std::int64_t context) {
@@ -164,18 +172,44 @@ Tokens LanguageModel::generate(const Tokens& prompt, std::int64_t count, std::in
 }
 
 at::Tensor LanguageModel::loss(const Batch& batch) {
-  const at::Tensor hidden =
-      network_.backbone(to_device(batch.inputs).view({batch.rows, -1})).flatten(0, 1);
-  const at::Tensor targets = to_device(batch.targets);
+  at::Tensor hidden =
+      network_.backbone(to_device(batch.inputs).view({batch.rows, -1}), packing_of(batch))
+          .flatten(0, 1);
+  Tokens places;
+  Tokens wanted;
+  for (std::int64_t place = 0; place < std::ssize(batch.targets); ++place) {
+    if (batch.targets[place] == kNoTarget) continue;
+    places.push_back(place);
+    wanted.push_back(batch.targets[place]);
+  }
+  // Prompts and padding need no logits.
+  if (places.size() < batch.targets.size()) hidden = hidden.index_select(0, to_device(places));
+  const at::Tensor targets = to_device(wanted);
   if (fused_) {
-    return lockstep::linear_cross_entropy(
-        hidden, network_.head, targets,
-        lockstep::LinearCrossEntropyOptions().ignore_index(kNoTarget).reduction(
-            at::Reduction::Sum));
+    return lockstep::linear_cross_entropy(hidden, network_.head, targets,
+                                          lockstep::LinearCrossEntropyOptions()
+                                              .soft_cap(network_.logit_cap)
+                                              .reduction(at::Reduction::Sum));
   }
   // The logits are the largest activation, and backward does not need them, so they die here.
+  return torch::cross_entropy_loss(logits_of(hidden), targets, /*weight=*/{}, at::Reduction::Sum);
+}
+
+Packing LanguageModel::packing_of(const Batch& batch) const {
+  if (batch.lengths.empty()) return {};
+  Tokens positions(batch.inputs.size());
+  auto start = positions.begin();
+  for (const std::int64_t length : batch.lengths) {
+    std::iota(start, start + length, 0);
+    start += length;
+  }
+  return {batch.lengths, to_device(positions).view({batch.rows, -1})};
+}
+
+at::Tensor LanguageModel::logits_of(const at::Tensor& hidden) const {
   const at::Tensor logits = torch::linear(hidden, network_.head).to(at::kFloat);
-  return torch::cross_entropy_loss(logits, targets, /*weight=*/{}, at::Reduction::Sum, kNoTarget);
+  const std::optional<double> cap = network_.logit_cap;
+  return cap ? (logits / *cap).tanh() * *cap : logits;
 }
 
 // A copy from memory that is not pinned may make the host wait for the device.

@@ -24,7 +24,7 @@ struct ModelOptions {
   Precision precision{};
   bool recompute{};
   bool fused{};
-  std::int64_t lora_rank{};
+  std::optional<lockstep::LoraOptions> lora{};  ///< As settle_lora() leaves it.
   lockstep::OffloadPolicy offload{};
 };
 
@@ -48,6 +48,9 @@ struct CheckpointOptions {
   std::optional<int> keep_last;
   bool save_in_background{};
   bool merge_lora{};
+  bool save_frozen = true;
+  std::filesystem::path export_folder{};
+  Precision export_precision{};
 };
 
 /// Those flags that a resumed run keeps, by name, as text.
@@ -56,6 +59,7 @@ using RunFlags = std::map<std::string, std::string>;
 /// A run's settings. The flags of the same names, in flags.cc, explain them and have the defaults.
 struct TrainOptions {
   std::string model;
+  std::filesystem::path adapter;
   std::optional<double> dropout;
   ModelOptions model_options;
 
@@ -64,6 +68,7 @@ struct TrainOptions {
   DealOptions dealing;
   int token_bits{};
   std::optional<std::int64_t> seq_len;
+  bool pack{};
   std::int64_t batch_size{};
   std::int64_t accumulate{};
 

@@ -3,19 +3,15 @@
 #include <torch/utils.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <chrono>
 #include <cstdint>
-#include <cstring>
 #include <exception>
-#include <fstream>
 #include <iostream>
 #include <limits>
 #include <memory>
 #include <optional>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -33,8 +29,10 @@
 #include "lockstep/examples/transformer/report/progress.h"
 #include "lockstep/examples/transformer/report/utilisation.h"
 #include "lockstep/examples/transformer/run/checkpoints.h"
+#include "lockstep/examples/transformer/run/lora_settings.h"
 #include "lockstep/examples/transformer/run/output_folder.h"
 #include "lockstep/examples/transformer/run/resume_point.h"
+#include "lockstep/examples/transformer/run/start_checks.h"
 #include "lockstep/examples/transformer/stop_signal.h"
 #include "lockstep/lockstep.h"
 #include "lockstep/tools/transformer/fail.h"
@@ -42,58 +40,10 @@
 namespace transformer {
 namespace {
 
-constexpr std::int64_t kByteVocabulary = 256;
-
-// Ranks that disagree here would train some samples twice and others never, without an error.
-void check_ranks_agree(const lockstep::World& world, const TrainOptions& options,
-                       const Inputs& inputs) {
-  const std::vector<std::int64_t> plan = {
-      static_cast<std::int64_t>(inputs.training.fingerprint()),
-      static_cast<std::int64_t>(inputs.training.content()),
-      static_cast<std::int64_t>(inputs.base.value_or(0)),
-      inputs.validation ? static_cast<std::int64_t>(inputs.validation->fingerprint()) : 0,
-      last_step(options, inputs.training, 0).value_or(-1),
-      options.batch_size,
-      options.accumulate,
-      options.eval_every,
-      options.checkpoints.save_every,
-      options.checkpoints.save ? 1 : 0,
-      options.trace.empty() ? 0 : 1};
-  const std::vector<at::Tensor> plans = world.all_gather(at::tensor(plan));
-  for (int rank = 1; rank < world.size(); ++rank) {
-    if (!plans[rank].equal(plans[0])) {
-      fail("rank ", rank, " has other data than rank 0; all need the same files and flags");
-    }
-  }
-}
-
-// A run on bytes can go on as it began, and so can a model that has never known a tokenizer.
-void check_text_suits_model(const Inputs& inputs, const std::optional<ResumePoint>& resume_point) {
-  const auto& folder = inputs.config.folder;
-  if (!folder) return;
-  const bool may_know_bytes =
-      inputs.config.vocab_size() <= kByteVocabulary || lockstep::is_checkpoint(*folder);
-  if (may_know_bytes && !has_tokenizer(*folder)) return;
-  const bool has_text =
-      inputs.training.has_text() || (inputs.validation && inputs.validation->has_text());
-  if (has_text && !(resume_point && inputs.training.has_text() &&
-                    has_same_data(resume_point->record, inputs.training))) {
-    fail("files other than .bin and .npy are read a byte at a time, which are not the tokens of '",
-         folder->string(), "': convert them with //examples/transformer:tokenise");
-  }
-}
-
-// So that a bad path does not come to light only after the run.
-void check_trace_is_writable(const std::string& path) {
-  if (!path.empty() && !std::ofstream(path, std::ios::app)) {
-    fail("cannot write the trace '", path, "': ", std::strerror(errno));
-  }
-}
-
 class Trainer : public lockstep::Joinable {
  public:
   Trainer(const TrainOptions& options, const lockstep::World& world, Inputs inputs,
-          std::optional<OutputFolder> output, bool resumes)
+          std::optional<OutputFolder> output, const std::optional<ResumePoint>& resume_point)
       : options_(options),
         world_(world),
         inputs_(std::move(inputs)),
@@ -107,7 +57,8 @@ class Trainer : public lockstep::Joinable {
         dtype_(choose_dtype(options.model_options.precision, world)),
         model_(
             LanguageModel::build(inputs_.config, options.model_options, dtype_, world,
-                                 /*will_be_loaded=*/resumes || inputs_.config.folder.has_value())),
+                                 /*will_be_loaded=*/resume_point || inputs_.config.folder,
+                                 find_frozen_dtypes(world, options, inputs_.config, resume_point))),
         optimizer_(make_optimizer(model_.sharded(), options.optimizer)),
         scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)),
         checkpoints_(options_, inputs_, output_, model_, *optimizer_, scaler_,
@@ -125,6 +76,7 @@ class Trainer : public lockstep::Joinable {
       // An evaluation can fail, or outlast the job's time, so saving comes first.
       if (output_ && is_at_last_step()) save_at_end(/*has_trained=*/step_ > first_step);
       checkpoints_.wait();
+      if (is_at_last_step()) export_model();
     }
     save_trace();
     if (is_stopping_) {
@@ -168,6 +120,7 @@ class Trainer : public lockstep::Joinable {
       go_on_from(resumed->record);
     } else if (inputs_.config.folder) {
       model_.load_pretrained(inputs_.config);
+      if (!options_.adapter.empty()) lockstep::load_adapter(model_.sharded(), options_.adapter);
     }
     last_step_ = last_step(options_, inputs_.training, step_);
     if (resumed != nullptr && options_.steps != 0 && is_at_last_step() &&
@@ -294,9 +247,16 @@ class Trainer : public lockstep::Joinable {
     if (merges) return;
     // Second, as a run that is killed in between would find nothing left to train or save.
     if (is_due(options_.checkpoints.save_every)) note_saved(checkpoints_.save_step());
-    if (options_.model_options.lora_rank > 0) {
-      note("for a model that transformers opens, resume it with --merge_lora");
+    if (options_.model_options.lora && options_.checkpoints.export_folder.empty()) {
+      note("PEFT opens its adapter/. For a whole model, resume it with --export=FOLDER");
     }
+  }
+
+  void export_model() {
+    if (options_.checkpoints.export_folder.empty()) return;
+    divergence_.check_weights(model_, inputs_, step_);
+    checkpoints_.export_model();
+    note("exported " + options_.checkpoints.export_folder.string());
   }
 
   void note_saved(const std::filesystem::path& folder) {
@@ -312,7 +272,7 @@ class Trainer : public lockstep::Joinable {
   // At the hardware's peak. The formula holds for training every weight in half precision.
   std::optional<double> full_tokens_per_second() const {
     const std::optional<double> peak = peak_flops(world_.device_name());
-    if (!peak || dtype_ == at::kFloat || options_.model_options.lora_rank > 0) return std::nullopt;
+    if (!peak || dtype_ == at::kFloat || options_.model_options.lora) return std::nullopt;
     return *peak * world_.size() /
            flops_per_token(model_.parameter_count(), inputs_.config.layers(),
                            inputs_.config.width(), inputs_.seq_len);
@@ -343,7 +303,7 @@ class Trainer : public lockstep::Joinable {
     const bool writes_text =
         inputs_.config.vocab_size() <= kByteVocabulary && !is_mock(options_.data);
     if (world_.rank() == 0 && writes_text && options_.sample_tokens > 0) {
-      const Tokens prompt = {inputs_.training.sample(0).tokens.front()};
+      const Tokens prompt = {inputs_.training.row(0).front().tokens.front()};
       const Tokens tokens = model_.generate(prompt, options_.sample_tokens, inputs_.seq_len);
       note("sample:");
       note(printable(std::string(tokens.begin(), tokens.end())));
@@ -362,7 +322,10 @@ class Trainer : public lockstep::Joinable {
     if (options_.summary) {
       note(std::string(absl::StripTrailingAsciiWhitespace(model_.sharded().summary())));
     }
-    if (is_mock(options_.data)) return;
+    if (is_mock(options_.data) || options_.steps == 0) return;
+    if (const std::optional<double> padding = inputs_.training.padding())
+      note(absl::StrFormat("packed into rows of %d tokens, with %.2f%% padding", inputs_.seq_len,
+                           100 * *padding));
     note(absl::StrCat("samples per epoch, by rank: ",
                       absl::StrJoin(inputs_.training.samples_per_rank(), ", ")));
   }
@@ -410,16 +373,15 @@ Ending train(const StartOptions& start, const lockstep::World& world) {
   try {
     const std::optional<ResumePoint> resume_point =
         find_resume_point(world, start.resume, start.output);
-    const TrainOptions options = read_options(resume_point ? resume_point->flags() : RunFlags());
+    TrainOptions options = read_options(resume_point ? resume_point->flags() : RunFlags());
     Inputs inputs = open_inputs(options, world.rank(), world.size());
     if (resume_point) check_can_resume(*resume_point, resume_point->record, options, inputs);
-    check_text_suits_model(inputs, resume_point);
-    if (world.rank() == 0) check_trace_is_writable(options.trace);
-    check_ranks_agree(world, options, inputs);
+    settle_lora(options, inputs.config, resume_point);
+    check_start(world, options, inputs, resume_point);
     std::optional<OutputFolder> output;
     if (options.checkpoints.save) output.emplace(world, options.checkpoints.output, resume_point);
     torch::manual_seed(options.dealing.seed);
-    return Trainer(options, world, std::move(inputs), std::move(output), resume_point.has_value())
+    return Trainer(options, world, std::move(inputs), std::move(output), resume_point)
         .run(resume_point);
   } catch (const std::exception& error) {
     world.abort(message_of(error));

@@ -87,6 +87,20 @@ void fill(torch::serialize::OutputArchive& archive, const torch::nn::Module& mod
   }
 }
 
+// torch::load into the plain module would pass over the adapters.
+void merge_adapters(const Layout& layout, Masters& masters) {
+  const auto values = [&](int index) -> at::Tensor& {
+    return masters.at(layout.parameters[index].tensor.unsafeGetTensorImpl());
+  };
+  for (const int index : all_indices(layout.parameter_count())) {
+    const std::optional<Adapter>& adapter = layout.parameters[index].adapter;
+    if (!adapter) continue;
+    const at::Tensor b = values(adapter->b).detach();
+    values(index) = values(index).add(adapter->update(values(adapter->a), b)).detach();
+    values(adapter->b) = b.mul(0).requires_grad_();
+  }
+}
+
 void refuse_to_replace_finite(const fs::path& path, const Layout& layout, const Masters& masters) {
   if (std::error_code error; !fs::exists(path, error)) return;
   std::optional<Tensors> earlier;
@@ -185,6 +199,7 @@ void write_archive(const torch::nn::Module& module, ModelState& model, const fs:
     masters[parameter.tensor.unsafeGetTensorImpl()] =
         values.cpu().detach().requires_grad_(parameter.tensor.requires_grad());
   }
+  if (runtime.rank() == 0) merge_adapters(layout, masters);
   // On the CPU like the masters, or every rank that loads the file would put them on rank 0's GPU.
   const std::vector<NamedTensor> local = model.local_tensors.list();
   const std::vector<LocalTensors::Choice> choices = model.local_tensors.choose(0);

@@ -38,6 +38,13 @@ struct SaveOptions {
   /// Tensors of the first model to store with the training state, where transformers does not look.
   /// If that is all of them, it finds no model, and load_weights still does.
   TORCH_ARG(std::vector<std::string>, hidden_tensors);
+  /// With false, the first model's parameters that have been frozen since it was sharded are left
+  /// out. Load those before the checkpoint, which refuses others.
+  TORCH_ARG(bool, frozen_weights) = true;
+  /// With true, the first model's LoRA updates are stored added to their weights, and `lora_b` as
+  /// zeros. The model does not change. Otherwise its adapters are in `adapter/`, for PEFT, and
+  /// transformers finds no weights.
+  TORCH_ARG(bool, merge_lora) = false;
 };
 
 struct LoadOptions {

@@ -7,6 +7,8 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/fsdp/checkpoint/format/json.h"
+#include "lockstep/fsdp/checkpoint/format/manifest.h"
 
 namespace lockstep::internal {
 
@@ -18,6 +20,15 @@ bool is_reserved(std::string_view name) {
 
 std::string rank_name(std::int64_t rank, std::string_view name) {
   return absl::StrCat("rank/", rank, "/", name);
+}
+
+void check_file_name(const std::string& path) {
+  if (!stays_inside(path) || *std::filesystem::path(path).begin() == kStateFolder ||
+      path == kIndexName || path.ends_with(".safetensors")) {
+    throw Error(absl::StrCat("a checkpoint cannot take a file named '", path,
+                             "': it must lie within the folder, outside ", kStateFolder,
+                             "/, and not pass for weights"));
+  }
 }
 
 at::Tensor tensor_of_bytes(std::string_view bytes) {

@@ -8,6 +8,9 @@
 #include <string_view>
 #include <vector>
 
+#include <functional>
+#include <map>
+#include <optional>
 #include "lockstep/fsdp/checkpoint/format/safetensors.h"
 #include "lockstep/fsdp/layout/model_context.h"
 #include "lockstep/offload/memory.h"
@@ -20,10 +23,15 @@ struct ShardedEntry {
   bool is_weight;  // It goes where transformers looks, not with the training state.
   ModelContext* context;
   int parameter;
-  Slab owned;  // This rank's elements.
+  Slab owned;                                    // This rank's elements.
+  std::optional<at::ScalarType> stored_dtype{};  // By default, that of `owned`.
+  // Given some of its elements on the host, returns what to store in their place.
+  std::function<at::Tensor(const at::Tensor&, const Range&)> change{};
 
   const Parameter& shapes() const { return context->layout.parameters[parameter]; }
-  TensorInfo info() const { return {name, owned.dtype(), shapes().whole_shape}; }
+  TensorInfo info() const {
+    return {name, stored_dtype.value_or(owned.dtype()), shapes().whole_shape};
+  }
 };
 
 struct WholeEntry {
@@ -39,12 +47,19 @@ struct Contents {
   std::vector<WholeEntry> shared{};     // Only the source's are stored. All have the weights.
   std::vector<WholeEntry> per_rank{};
   std::vector<WholeEntry> owned{};  // No other rank has these, so they keep their names.
+  // The source's. Safetensors files with what they hold, and other files, by path.
+  std::map<std::string, std::vector<WholeEntry>> tensor_files{};
+  std::map<std::string, std::string> files{};
+  bool has_training_state = true;
 };
 
 // The first model's tensors have no prefix, and all else has one that this knows.
 bool is_reserved(std::string_view name);
 // The name under which a rank's own version of an entry is stored.
 std::string rank_name(std::int64_t rank, std::string_view name);
+
+// Throws unless a file of the user's may have this path within the folder.
+void check_file_name(const std::string& path);
 
 at::Tensor tensor_of_bytes(std::string_view bytes);
 std::string bytes_of(const at::Tensor& tensor);

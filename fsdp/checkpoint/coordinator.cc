@@ -12,10 +12,11 @@
 #include "lockstep/collectives/consensus.h"
 #include "lockstep/collectives/network/wire.h"
 #include "lockstep/collectives/world_access.h"
-#include "lockstep/fsdp/checkpoint/format/json.h"
+#include "lockstep/fsdp/checkpoint/format/peft.h"
 #include "lockstep/fsdp/checkpoint/format/series.h"
 #include "lockstep/fsdp/checkpoint/loading/opening.h"
 #include "lockstep/fsdp/checkpoint/saving/saver.h"
+#include "lockstep/fsdp/checkpoint/sections/adapters.h"
 #include "lockstep/fsdp/checkpoint/sections/model_section.h"
 #include "lockstep/fsdp/checkpoint/sections/random_section.h"
 
@@ -23,11 +24,6 @@ namespace lockstep::internal {
 namespace {
 
 namespace fs = std::filesystem;
-
-// "run/step-1/" names the same folder as "run/step-1".
-fs::path without_final_slash(const fs::path& path) {
-  return path.has_filename() ? path : path.parent_path();
-}
 
 void hide(Contents& contents, const std::vector<std::string>& names) {
   std::set<std::string> left(names.begin(), names.end());
@@ -42,6 +38,21 @@ void hide(Contents& contents, const std::vector<std::string>& names) {
     throw Error(absl::StrCat("hidden_tensors names '", *left.begin(),
                              "', which is no tensor of the first model"));
   }
+}
+
+// Collective.
+void arrange_weights(ModelContext& model, const SaveOptions& options, Contents& contents) {
+  const bool has_lora = model.settings.lora.has_value();
+  if (has_lora && options.merge_lora()) {
+    merge_adapters(model, contents);
+    return;
+  }
+  if (has_lora) move_to_adapter_files(model, absl::StrCat(kAdapterFolder, "/"), contents);
+  if (!options.frozen_weights()) leave_out_frozen(model, contents);
+  if (!has_lora && options.frozen_weights()) return;
+  // transformers would open what is left without a word.
+  for (ShardedEntry& entry : contents.sharded) entry.is_weight = false;
+  for (WholeEntry& entry : contents.shared) entry.is_weight = false;
 }
 
 Manifest manifest_of(const fs::path& folder) {
@@ -92,25 +103,23 @@ void Coordinator::add(const std::string& name, Section section) {
 }
 
 void Coordinator::add_model(const std::string& name, const std::shared_ptr<ModelState>& model) {
-  add(name, model_section(name, model, !has_model_));
-  has_model_ = true;
+  add(name, model_section(name, model, !first_model_));
+  if (!first_model_) first_model_ = model;
 }
 
 void Coordinator::add_file(const std::string& path, std::string contents) {
-  if (!stays_inside(path) || *fs::path(path).begin() == kStateFolder || path == kIndexName ||
-      path.ends_with(".safetensors")) {
-    throw Error(absl::StrCat("a checkpoint cannot take a file named '", path,
-                             "': it must lie within the folder, outside ", kStateFolder,
-                             "/, and not pass for weights"));
-  }
+  check_file_name(path);
   files_[path] = std::move(contents);
 }
 
 void Coordinator::save(const fs::path& folder, const SaveOptions& options, CallSite site) {
   if (options.keep_last().value_or(1) < 1) throw Error("keep_last must be at least 1");
+  if (options.merge_lora() && !options.frozen_weights())
+    throw Error("merge_lora contradicts frozen_weights(false)");
   meet(Meeting::of(id_, kSave, absl::StrCat("save('", folder.string(), "') on checkpointer #", id_),
                    folder.string(), options.background(), options.keep_last().value_or(0),
-                   options.replace(), options.hidden_tensors()),
+                   options.replace(), options.hidden_tensors(), options.frozen_weights(),
+                   options.merge_lora()),
        site);
 }
 
@@ -174,33 +183,27 @@ void Coordinator::perform(const Meeting& meeting, const RankSet& active) {
   int keep_last = 0;
   SaveOptions options;
   WireReader(meeting.arguments)
-      .read(folder, options.background(), keep_last, options.replace(), options.hidden_tensors());
+      .read(folder, options.background(), keep_last, options.replace(), options.hidden_tensors(),
+            options.frozen_weights(), options.merge_lora());
   if (keep_last > 0) options.keep_last(keep_last);
-  start_save(without_final_slash(folder), options, active);
+  start_save(folder, options, active);
   if (!options.background()) finish_save();
 }
 
 void Coordinator::start_save(const fs::path& folder, const SaveOptions& options,
                              const RankSet& active) {
   Contents contents = collect(options, active);
-  std::optional<File> lock;
-  all_or_none(runtime(), [&] {
-    if (world_.rank() != 0) return;
-    if (options.keep_last()) clear_leftovers(folder);
-    lock = start_draft(folder, options.replace());
-  });
-  auto draft = std::make_unique<Draft>(folder, std::move(lock), options, world_.rank(),
-                                       world_.size(), runtime().monitor());
+  auto draft = std::make_unique<Draft>(runtime(), folder, options, Draft::Kind::kCheckpoint);
   const absl::Cleanup on_failure = [&] {
     if (draft) draft->abandon();
   };
-  write_contents(runtime(), std::move(contents), active.list().front(), files_, *draft);
+  write_contents(runtime(), std::move(contents), active.list().front(), *draft);
   draft->close();
   draft_ = std::move(draft);
 }
 
 Contents Coordinator::collect(const SaveOptions& options, const RankSet& active) {
-  Contents contents{.is_source = world_.rank() == active.list().front()};
+  Contents contents{.is_source = world_.rank() == active.list().front(), .files = files_};
   std::string outline;
   all_or_none(runtime(), [&] {
     for (const auto& [name, section] : sections_) {
@@ -208,7 +211,9 @@ Contents Coordinator::collect(const SaveOptions& options, const RankSet& active)
       outline += encode(name, static_cast<bool>(section.agree));
     }
     for (const ShardedEntry& entry : contents.sharded) {
-      outline += encode(entry.name, entry.context->id);
+      outline += encode(entry.name, entry.context->id,
+                        entry.context->layout.is_frozen(entry.parameter) &&
+                            (entry.context->settings.lora || !options.frozen_weights()));
     }
   });
   const std::string mine = encode(static_cast<std::uint32_t>(absl::ComputeCrc32c(outline)));
@@ -222,16 +227,12 @@ Contents Coordinator::collect(const SaveOptions& options, const RankSet& active)
     if (section.agree) section.agree(contents, active);
   }
   all_or_none(runtime(), [&] { hide(contents, options.hidden_tensors()); });
+  if (first_model_) arrange_weights(first_model_->context, options, contents);
   return contents;
 }
 
 void Coordinator::finish_save() {
-  if (!draft_) return;
-  const std::unique_ptr<Draft> draft = std::move(draft_);
-  absl::Cleanup on_failure = [&] { draft->abandon(); };
-  all_or_none(runtime(), [&] { draft->await_files(); });
-  all_or_none(runtime(), [&] { draft->await_publication(/*all_written=*/true); });
-  std::move(on_failure).Cancel();
+  if (draft_) std::exchange(draft_, nullptr)->finish(runtime());
 }
 
 void Coordinator::restore(const fs::path& folder, const LoadOptions& options) {

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "lockstep/fsdp/deferred/recorder.h"
+#include "lockstep/fsdp/dispatch/adaptation.h"
 #include "lockstep/fsdp/dispatch/casts.h"
 #include "lockstep/fsdp/dispatch/embedding_shortcut.h"
 #include "lockstep/fsdp/dispatch/parameter_write.h"
@@ -67,9 +68,13 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
         if (is_paged(tensor)) pins.add(tensor);
       });
     }
+    // A write to a parameter works on the frozen values.
+    Adaptation adaptation(traits, writes.empty() ? arguments : arguments.first(0), pins);
     pins.acquire(Pins::Purpose::kOperator);
     const c10::impl::ExcludeDispatchKeyGuard inner_operators_need_no_paging(kPagingKey);
+    adaptation.replace_weights(arguments);
     const OperatorCasts casts(policy_of(pins), traits, arguments);
+    adaptation.note_input(arguments);
     if (traits.kind == Kind::kEmbedding) {
       const EmbeddingShortcut shortcut(arguments);
       call.run();
@@ -80,6 +85,7 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
     } else {
       call.run();
     }
+    adaptation.add_to_result(call.results());
     casts.cast_results(call.results());
   }
   for (const ParameterWrite& write : writes) {

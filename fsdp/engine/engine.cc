@@ -51,9 +51,9 @@ void require_same(Runtime& runtime, const char* mistake, const std::vector<std::
 }  // namespace
 
 std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
-                                       const ShardOptions& options, CallSite site) {
+                                       const Settings& settings, CallSite site) {
   Runtime& runtime = WorldAccess::runtime(world);
-  const Settings settings(options, plan, world);
+
   const auto handle = std::make_shared<Handle>(world);
   const Runtime::Lock lock = runtime.enter();
   std::shared_ptr<Engine> result;
@@ -65,7 +65,7 @@ std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
     result = std::shared_ptr<Engine>(handle, handle->engine.get());
     result->take_over(result);
   });
-  if (options.cache_host_memory() && runtime.device().is_cpu()) install_host_cache();
+  if (settings.caches_host_memory && runtime.device().is_cpu()) install_host_cache();
   return result;
 }
 

@@ -26,7 +26,7 @@ class Engine final : public Participant {
  public:
   // Collective.
   static std::shared_ptr<Engine> create(const World& world, const UnitPlan& plan,
-                                        const ShardOptions& options, CallSite site);
+                                        const Settings& settings, CallSite site);
 
   Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings);
   Engine(const Engine&) = delete;

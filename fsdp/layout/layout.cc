@@ -116,6 +116,12 @@ Layout::Layout(const UnitPlan& plan, const Settings& settings)
     units.push_back({path, path.empty() ? "the root unit" : absl::StrCat("unit '", path, "'")});
     for (const NamedTensor& parameter : members) add_to_unit(parameter, policy, settings);
   }
+  for (const auto& [weight, a, b] : plan.lora.targets()) {
+    const Adapter adapter{*find(a), *find(b), scale_of(*settings.lora),
+                          settings.lora->fan_in_fan_out() ? 0 : 1};
+    parameters[*find(weight)].adapter = adapter;
+    parameters[adapter.a].is_adapter = parameters[adapter.b].is_adapter = true;
+  }
   const std::int64_t shard_count = shard_axis_.size();
   const int shard_rank = shard_axis_.coordinate(settings.rank);
   for (Flat& flat : flats) {

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "lockstep/fsdp/layout/adapter.h"
 #include "lockstep/fsdp/layout/part.h"
 #include "lockstep/fsdp/layout/settings.h"
 #include "lockstep/fsdp/layout/unit_plan.h"
@@ -37,6 +38,8 @@ struct Parameter {
   Range range;  // Of the box, in the flat.
   // From the same start, with room for the largest box, so that teammates' flats are alike.
   Range slot;
+  std::optional<Adapter> adapter;
+  bool is_adapter = false;  // Half of another parameter's.
 
   std::int64_t whole_size() const;
   bool is_row_major() const;
@@ -122,6 +125,10 @@ struct Layout {
     return rounded.defined() ? owned_view(parameter, rounded) : rounded;
   }
   const Flat& flat_of(int parameter) const { return flats[parameters[parameter].flat]; }
+  // When it was sharded, and still.
+  bool is_frozen(int parameter) const {
+    return !flat_of(parameter).trainable && !parameters[parameter].tensor.requires_grad();
+  }
   int parameter_count() const { return static_cast<int>(parameters.size()); }
   int flat_count() const { return static_cast<int>(flats.size()); }
   int unit_count() const { return static_cast<int>(units.size()); }

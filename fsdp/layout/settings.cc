@@ -112,7 +112,9 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
       gather_budget_bytes(chosen.gather_budget_bytes()),
       all_gather(chosen.custom_all_gather()),
       reduce_scatter(chosen.custom_reduce_scatter()),
-      reduce_hook(chosen.reduce_hook()) {
+      reduce_hook(chosen.reduce_hook()),
+      lora(chosen.lora()),
+      caches_host_memory(chosen.cache_host_memory()) {
   const Mesh mesh = mesh_of(chosen, world);
   replicate = {mesh, kReplicate};
   shard = {mesh, kShard};
@@ -153,7 +155,10 @@ std::vector<std::string> Settings::describe(const UnitPlan& plan) const {
   std::vector<std::string> lines{absl::StrCat(
       describe_strategy(), replicas_are_adjacent ? " on adjacent ranks" : "",
       all_gather ? ", a custom all-gather" : "", reduce_scatter ? ", a custom reduce-scatter" : "",
-      reduce_hook ? ", a reduce hook" : "")};
+      reduce_hook ? ", a reduce hook" : "",
+      lora ? absl::StrCat(", LoRA scaled by ", scale_of(*lora),
+                          lora->fan_in_fan_out() ? " with fan_in_fan_out" : "")
+           : "")};
   for (std::size_t i = 0; i < units.size(); ++i) {
     lines.push_back(absl::StrCat("unit '", plan.units[i].name, "' with param_dtype ",
                                  name_of(units[i].precision.param_dtype()), ", reduce_dtype ",

@@ -47,6 +47,8 @@ struct Settings {
   CustomCollective all_gather;
   CustomCollective reduce_scatter;
   CustomCollective reduce_hook;
+  std::optional<LoraOptions> lora;
+  bool caches_host_memory;
 };
 
 }  // namespace lockstep::internal

@@ -194,6 +194,7 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
     throw Error(absl::StrCat("the pattern '", pattern,
                              "' of units_named matches no submodule. A * does not match a dot"));
   }
+  LoraPlan lora(root, options);
   std::vector<NamedTensor> names;
   list_names(root, names);
   std::vector<NamedTensor> ignored;
@@ -205,6 +206,7 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
   UnitPlan plan = Planner(root, min_unit_elements(options)).take();
   plan.ignored = std::move(ignored);
   plan.names = std::move(names);
+  plan.lora = std::move(lora);
   if (plan.parameters.empty()) throw Error("cannot shard a module that has no parameters");
   return plan;
 }

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "lockstep/fsdp/layout/lora_plan.h"
 #include "lockstep/fsdp/libtorch/module_tree.h"
 #include "lockstep/fsdp/libtorch/module_watch.h"
 #include "lockstep/fsdp/shard_options.h"
@@ -29,6 +30,7 @@ struct UnitPlan {
   // Every name of every parameter and buffer. A tied one has several.
   std::vector<NamedTensor> names;
   ModuleWatch module;
+  LoraPlan lora;
 };
 
 bool path_matches(const std::string& pattern, const std::string& path);

@@ -53,9 +53,16 @@ std::optional<int> current_graph_task() {
 
 bool has_chosen_inputs() { return !autograd::get_current_graph_task_exec_info()->empty(); }
 
-bool is_differentiating() {
+bool is_differentiating() { return is_in_backward() && !c10::GradMode::is_enabled(); }
+
+bool is_in_backward() {
   const std::optional<int> task = current_graph_task();
-  return task && task != recomputing_task && !c10::GradMode::is_enabled();
+  return task && task != recomputing_task;
+}
+
+bool is_in_custom_function() {
+  const auto node = autograd::get_current_node();
+  return node && node->name().starts_with("torch::autograd::CppNode");
 }
 
 RecomputationScope::RecomputationScope()

@@ -18,6 +18,11 @@ bool has_chosen_inputs();
 // Whether this thread runs the operators of a backward itself, and not forward code inside one.
 bool is_differentiating();
 
+// The same, but also in a backward that makes a graph.
+bool is_in_backward();
+// Whether the node that this thread runs is that of an autograd::Function.
+bool is_in_custom_function();
+
 // Marks forward code that runs inside a backward, where it may turn grad mode off.
 class RecomputationScope {
  public:

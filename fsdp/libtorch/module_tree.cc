@@ -35,8 +35,7 @@ struct Rule {
   bool used = false;
 };
 
-ModuleNode visit(const std::string& path, const torch::nn::Module& module,
-                 std::vector<Rule>& rules) {
+ModuleNode visit(const std::string& path, torch::nn::Module& module, std::vector<Rule>& rules) {
   if (renormalises<torch::nn::Embedding>(module) || renormalises<torch::nn::EmbeddingBag>(module)) {
     throw Error(
         absl::StrCat("cannot shard '", path,
@@ -46,7 +45,12 @@ ModuleNode visit(const std::string& path, const torch::nn::Module& module,
   ModuleNode node{.path = path,
                   .parameters = defined_tensors(path, module.named_parameters(/*recurse=*/false)),
                   .buffers = defined_tensors(path, module.named_buffers(/*recurse=*/false)),
-                  .identity = &module};
+                  .identity = &module,
+                  .is_embedding = module.as<torch::nn::Embedding>() != nullptr ||
+                                  module.as<torch::nn::EmbeddingBag>() != nullptr,
+                  .adopt = [&module](const std::string& name, const at::Tensor& tensor) {
+                    module.register_parameter(name, tensor);
+                  }};
   for (Rule& rule : rules) {
     if (rule.picks(path, module)) node.is_unit = rule.used = true;
   }
@@ -62,7 +66,7 @@ std::string join_path(const std::string& path, const std::string& name) {
   return path.empty() ? name : absl::StrCat(path, ".", name);
 }
 
-ModuleNode module_tree(const torch::nn::Module& root, const ShardOptions& options) {
+ModuleNode module_tree(torch::nn::Module& root, const ShardOptions& options) {
   std::vector<Rule> rules;
   for (const auto& predicate : OptionsAccess::predicates(options)) {
     rules.push_back({predicate,

@@ -30,13 +30,16 @@ struct ModuleNode {
   std::vector<NamedTensor> buffers{};
   std::vector<ModuleNode> children{};
   const void* identity = nullptr;
+  bool is_embedding = false;
+  // Registers a new parameter under its own name. Unset if the module cannot take one.
+  std::function<void(const std::string&, const at::Tensor&)> adopt{};
 };
 
 std::string join_path(const std::string& path, const std::string& name);
 
 // Marks the submodules that `options` picks by type, predicate or list. Throws if a rule picks
 // none, or if a submodule cannot work when sharded.
-ModuleNode module_tree(const torch::nn::Module& root, const ShardOptions& options);
+ModuleNode module_tree(torch::nn::Module& root, const ShardOptions& options);
 ModuleNode module_tree(const torch::jit::Module& root, const ShardOptions& options);
 
 // Of the module and all its submodules, under their full names.

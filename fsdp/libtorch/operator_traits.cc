@@ -42,12 +42,21 @@ Kind kind_of(const c10::OperatorHandle& op) {
   return Kind::kOrdinary;
 }
 
+OperatorTraits::Product product_of(const c10::FunctionSchema& schema) {
+  using Product = OperatorTraits::Product;
+  if (!schema.overload_name().empty()) return Product::kNone;
+  if (schema.name() == "aten::mm" || schema.name() == "aten::matmul") return Product::kMatmul;
+  if (schema.name() == "aten::addmm") return Product::kAddmm;
+  return schema.name() == "aten::linear" ? Product::kLinear : Product::kNone;
+}
+
 OperatorTraits read_traits(const c10::OperatorHandle& op) {
   constexpr std::array kOverwriting{"aten::copy_", "aten::fill_", "aten::normal_", "aten::uniform_",
                                     "aten::zero_"};
   const std::string& operator_name = op.schema().name();
   OperatorTraits traits{
       .kind = kind_of(op),
+      .product = product_of(op.schema()),
       .normalises = operator_name.ends_with("_norm"),
       .reads_dtypes = operator_name == "aten::type_as" || operator_name == "aten::result_type",
       .overwrites = std::ranges::count(kOverwriting, operator_name) > 0};

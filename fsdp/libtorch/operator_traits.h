@@ -30,7 +30,11 @@ struct OperatorTraits {
     kPackForCudnn,
   };
 
+  // The ways in which models multiply by a weight. `mm` is a kMatmul.
+  enum class Product : std::uint8_t { kNone, kMatmul, kAddmm, kLinear };
+
   Kind kind = Kind::kOrdinary;
+  Product product = Product::kNone;
   bool normalises = false;
   bool reads_dtypes = false;           // A tensor argument stands only for its dtype.
   bool overwrites = false;             // What it writes does not depend on what was there.

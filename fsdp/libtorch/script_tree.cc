@@ -11,7 +11,10 @@ namespace lockstep::internal {
 namespace {
 
 ModuleNode visit(const std::string& path, const torch::jit::Module& module) {
-  ModuleNode node{.path = path, .identity = module._ivalue().get()};
+  const std::string type = module.type()->name().value().name();
+  ModuleNode node{.path = path,
+                  .identity = module._ivalue().get(),
+                  .is_embedding = type == "Embedding" || type == "EmbeddingBag"};
   for (const auto& own : module.named_parameters(/*recurse=*/false)) {
     node.parameters.push_back({join_path(path, own.name), own.value});
   }

@@ -121,7 +121,10 @@ class Segment::Run {
       if (!slot || slot->stays) continue;
       const at::Tensor& saved = slot->tensor;
       const auto viewed = std::ranges::find_if(arguments, [&](const at::Tensor& argument) {
-        return saved.has_storage() && argument.has_storage() && saved.is_alias_of(argument) &&
+        // is_alias_of would ask a paged storage for its pointer.
+        return saved.has_storage() && argument.has_storage() &&
+               saved.storage().unsafeGetStorageImpl() ==
+                   argument.storage().unsafeGetStorageImpl() &&
                saved.dtype() == argument.dtype();
       });
       slot->stays = viewed == arguments.end();

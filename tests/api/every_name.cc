@@ -407,6 +407,33 @@ void use_fused_operators() {
               0);
 }
 
+void use_lora(const ls::World& world, const fs::path& folder) {
+  auto lora = ls::LoraOptions(1, {})
+                  .rank(2)
+                  .targets({"first"})
+                  .alpha(4)
+                  .fan_in_fan_out(false)
+                  .modules_to_save({"second"});
+  lora.labels(ls::LoraOptions::Labels{{"task_type", "FEATURE_EXTRACTION"}});
+  Net net;
+  const auto sharded = ls::fully_shard(net, world, ls::ShardOptions().lora(lora));
+  ls::save_adapter(sharded, folder / "adapter");
+  TORCH_CHECK(ls::read_adapter_options(folder / "adapter").rank() == 2);
+  ls::load_adapter(sharded, folder / "adapter");
+  ls::export_weights(
+      sharded, folder / "export",
+      ls::ExportOptions().dtype(at::kHalf).files(ls::ExportOptions::Files{{"a", "b"}}));
+  TORCH_CHECK(ls::stored_dtypes(folder / "export").at("first.weight") == at::kHalf);
+  ls::Checkpointer checkpointer(world);
+  checkpointer.add("model", sharded);
+  checkpointer.save(folder / "slim", ls::SaveOptions().frozen_weights(false).merge_lora(false));
+
+  const Tensor ones = at::ones({1, 2, 1, 2});
+  const auto options =
+      ls::AttentionOptions().lengths({1, 1}).window(1).scale(1).soft_cap(1).dropout(0);
+  TORCH_CHECK(first_of(ls::causal_attention(ones, ones, ones, options)) == 1);
+}
+
 // fs::remove_all crashes in a program that links PyTorch's wheel.
 void remove_tree(const fs::path& path) {
   if (fs::is_directory(path)) {
@@ -436,6 +463,7 @@ int main() {
   use_groups(world);
   use_loading_and_keeping(world, folder);
   use_edits(world);
+  use_lora(world, folder);
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();

@@ -7,6 +7,8 @@
 
 #include <cstdlib>
 
+#include <torch/nn/modules/container/sequential.h>
+#include <torch/nn/modules/linear.h>
 #include "lockstep/lockstep.h"
 #include "lockstep/tests/support/ranks.h"
 
@@ -109,9 +111,39 @@ TEST(Compatibility, StoredCheckpointsResume) {
   if (const char* path = std::getenv("LOCKSTEP_STORE_CHECKPOINT")) {
     expect_success(launch_world({.ranks = 2}, [&](const World& world) { store(world, path); }));
   }
-  for (const int version : {1, 2}) {
+  for (const int version : {1, 2, 3}) {
     on_ranks(3, [=](const World& world) { expect_resumes(world, version); });
   }
+}
+
+// Version 3 added these: an adapter in PEFT's files, and no frozen weights.
+TEST(Compatibility, AStoredAdapterResumes) {
+  const auto run = [](const World& world, const char* store_at) {
+    torch::nn::Sequential net(torch::nn::Linear(torch::nn::LinearOptions(10, 7).bias(false)));
+    const at::Tensor weight = net->parameters().front();
+    weight.set_data(Net().matrix.detach());
+    const ShardedModel sharded =
+        fully_shard(*net, world, ShardOptions().lora(LoraOptions(1, {"0"}).alpha(2)));
+    Checkpointer checkpointer(world);
+    checkpointer.add("model", sharded);
+    const at::Tensor a = torch::arange(10, at::kDouble).view({10, 1});
+    const at::Tensor b = torch::arange(7, at::kDouble).view({1, 7}) - 2;
+    if (store_at != nullptr) {
+      sharded.parameters()[1].detach().copy_(a);
+      sharded.parameters()[2].detach().copy_(b);
+      checkpointer.save(store_at, SaveOptions().frozen_weights(false));
+      return;
+    }
+    checkpointer.load("tests/checkpoint/stored/version-3-lora");
+    EXPECT_TRUE(
+        is_close(net->forward(torch::eye(10, weight.options())), Net().matrix.t() + (2 * a.mm(b))));
+  };
+  if (const char* path = std::getenv("LOCKSTEP_STORE_CHECKPOINT")) {
+    expect_success(launch_world({.ranks = 2}, [&](const World& world) {
+      run(world, (std::string(path) + "-lora").c_str());
+    }));
+  }
+  on_ranks(3, [&](const World& world) { run(world, nullptr); });
 }
 
 }  // namespace

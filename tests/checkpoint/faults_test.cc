@@ -148,10 +148,10 @@ TEST_F(Faults, ACheckpointThatDoesNotFitIsRefusedAndChangesNothing) {
     on_rank_zero(world, [&] {
       std::string text = read_bytes(saved / "training/manifest.json");
       write_bytes(saved / "training/manifest.json",
-                  text.replace(text.find("\"version\":2"), 11, "\"version\":3"));
+                  text.replace(text.find("\"version\":3"), 11, "\"version\":4"));
     });
     TrainingRun older(world, small);
-    expect_refused(older, "manifest.json' has format version 3");
+    expect_refused(older, "manifest.json' has format version 4");
     EXPECT_THAT([&] { older.checkpointer.load(folder_); }, throws("is no checkpoint"));
   });
 }

@@ -54,6 +54,10 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
   scenario.configure = [strategy, offload = random_offload(dice, folder)](ShardOptions& options) {
     options.strategy(strategy).offload(offload);
   };
+  if (team_size == 1 && !scenario.compute_dtype && dice.one_in(2)) {
+    scenario.lora =
+        LoraOptions(1 + dice.below(3), {"0", "1"}).alpha(3).fan_in_fan_out(dice.one_in(2));
+  }
   return scenario;
 }
 

@@ -325,5 +325,80 @@ TEST_F(Operators, ASecondDerivativeIsRefused) {
       throws("a backward without create_graph"));
 }
 
+// By a square mask, which is what the operator must do without.
+at::Tensor plain_attention(const Tensors& in, const AttentionOptions& options) {
+  const auto by_head = [&](const at::Tensor& tensor) {
+    return tensor.flatten(0, 1)
+        .repeat_interleave(in[0].size(2) / tensor.size(2), 1)
+        .transpose(0, 1);
+  };
+  at::Tensor scores = by_head(in[0]).bmm(by_head(in[1]).mT()) *
+                      options.scale().value_or(1 / std::sqrt(in[0].size(3)));
+  if (const auto cap = options.soft_cap()) scores = (scores / *cap).tanh() * *cap;
+  const at::Tensor sequence = at::repeat_interleave(
+      options.lengths().empty() ? at::full({in[0].size(0)}, in[0].size(1), at::kLong)
+                                : at::tensor(options.lengths()));
+  const at::Tensor tokens = at::arange(sequence.size(0));
+  const at::Tensor behind = tokens.unsqueeze(1) - tokens;
+  const at::Tensor is_hidden = (sequence.unsqueeze(1) != sequence) | (behind < 0) |
+                               (behind >= options.window().value_or(1 << 20));
+  return scores.masked_fill(is_hidden, -kInfinity)
+      .softmax(-1)
+      .bmm(by_head(in[2]))
+      .transpose(0, 1)
+      .reshape(in[0].sizes());
+}
+
+TEST_F(Operators, CausalAttention) {
+  const Tensors inputs = {at::randn({2, 70, 4, 8}), at::randn({2, 70, 2, 8}),
+                          at::randn({2, 70, 2, 8})};
+  for (const bool is_packed : {false, true}) {
+    for (AttentionOptions options :
+         {AttentionOptions(), AttentionOptions().window(5).scale(0.2),
+          AttentionOptions().soft_cap(2), AttentionOptions().window(40).soft_cap(3)}) {
+      if (is_packed) options.lengths({1, 49, 20, 66, 4});
+      expect_agreement(
+          inputs, [&](const Tensors& in) { return causal_attention(in[0], in[1], in[2], options); },
+          [&](const Tensors& in) { return plain_attention(in, options); });
+    }
+  }
+  for (const auto& [options, message] : {std::pair(AttentionOptions().lengths({70, 71}), "add up"),
+                                         {AttentionOptions().lengths({140, 0}), "positive lengths"},
+                                         {AttentionOptions().window(0), "positive window"},
+                                         {AttentionOptions().dropout(1), "dropout"}}) {
+    EXPECT_THAT([&] { causal_attention(inputs[0], inputs[1], inputs[2], options); },
+                throws(message));
+  }
+  EXPECT_THAT([&] { causal_attention(inputs[1], inputs[0], inputs[0]); }, throws("heads divide"));
+}
+
+// Given one-hot values, the result is the weights themselves, and shows which were dropped.
+TEST_F(Operators, AttentionDropsTheSameWeightsInBackward) {
+  for (const at::ScalarType dtype : {at::kDouble, at::kHalf}) {
+    const auto options = AttentionOptions().lengths({10, 6}).window(7);
+    const Tensors plain = {at::randn({1, 16, 1, 16}, dtype).to(at::kDouble).requires_grad_(),
+                           at::randn({1, 16, 1, 16}, dtype).to(at::kDouble),
+                           at::eye(16, at::kDouble).view({1, 16, 1, 16})};
+    const auto ours = [&](int i) {
+      return plain[i].detach().to(device_, dtype).clone().requires_grad_();
+    };
+    const at::Tensor query = ours(0);
+    const at::Tensor value = ours(2);
+    const at::Tensor actual =
+        causal_attention(query, ours(1), value, AttentionOptions(options).dropout(0.25));
+    const at::Tensor weights = plain_attention(plain, options);
+    const at::Tensor is_kept = actual.cpu().ne(0);
+    EXPECT_NEAR(is_kept.sum().item<double>() / weights.ne(0).sum().item<double>(), 0.75, 0.2);
+    const at::Tensor expected = weights * is_kept / 0.75;
+    const at::Tensor seed = at::randn(expected.sizes(), dtype);
+    actual.backward(seed.to(device_));
+    expected.backward(seed.to(at::kDouble));
+    expect_close(actual, expected, dtype, "the result");
+    expect_close(query.grad(), plain[0].grad(), dtype, "the query's gradient");
+    expect_close(value.grad().squeeze(), expected.squeeze().t().mm(seed.squeeze().to(at::kDouble)),
+                 dtype, "the value's gradient");
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::testing

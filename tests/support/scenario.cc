@@ -70,7 +70,50 @@ struct ReferenceRun {
 // For fp16. It is never changed, as nothing here overflows.
 double loss_scale(const Scenario& scenario) { return scenario.compute_dtype == at::kHalf ? 16 : 1; }
 
+// Gives the unsharded model the same parameters, with the same values.
+void give_adapters(const TestModel& plain, const TestModel& model, const ShardedModel& sharded) {
+  const auto modules = plain.module->named_modules();
+  for (const std::string& name : model.parameter_names()) {
+    const at::Tensor parameter = model.parameter(name);
+    const std::size_t dot = name.rfind('.');
+    if (name.find(".lora_") == std::string::npos) {
+      plain.parameter(name).requires_grad_(parameter.requires_grad());
+    } else {
+      modules[name.substr(0, dot)]->register_parameter(name.substr(dot + 1),
+                                                       sharded.full_parameter(parameter).clone());
+    }
+  }
+}
+
+void backward_through_sums(const Scenario& scenario, const TestModel& model, const Batch& batch) {
+  const LoraOptions& lora = *scenario.lora;
+  const TestModel merged = scenario.model();
+  merged.move_to(model.parameters().front().device());
+  const std::vector<std::string> names = model.parameter_names();
+  std::vector<std::pair<at::Tensor, at::Tensor>> sums;
+  for (const std::string& name : merged.parameter_names()) {
+    at::Tensor sum = model.parameter(name);
+    const std::string layer = name.substr(0, name.rfind('.'));
+    if (name.ends_with(".weight") && std::ranges::count(names, layer + ".lora_a") > 0) {
+      const at::Tensor update =
+          model.parameter(layer + ".lora_a").mm(model.parameter(layer + ".lora_b"));
+      sum = sum + ((lora.fan_in_fan_out() ? update : update.t()) *
+                   (*lora.alpha() / static_cast<double>(lora.rank())));
+    }
+    merged.parameter(name).detach().copy_(sum.detach());
+    if (sum.requires_grad()) sums.emplace_back(sum, merged.parameter(name).requires_grad_());
+  }
+  merged.loss(batch).backward();
+  for (const auto& [sum, copy] : sums) {
+    if (copy.grad().defined()) sum.backward(copy.grad());
+  }
+}
+
 void reference_backward(const Scenario& scenario, const TestModel& model, const Batch& batch) {
+  if (scenario.lora) {
+    backward_through_sums(scenario, model, batch);
+    return;
+  }
   if (!scenario.compute_dtype) {
     model.loss(batch).backward();
     return;
@@ -213,15 +256,20 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
       options.mixed_precision(
           MixedPrecisionPolicy().param_dtype(scenario.compute_dtype).reduce_dtype(at::kDouble));
     }
+    options.lora(scenario.lora);
     if (scenario.configure) scenario.configure(options);
     if (scenario.team_size == 1) return;
     const int replicas = options.strategy() == Strategy::kDdp ? world.size() / scenario.team_size
                                                               : scenario.replicas;
     options.mesh(Mesh(world, {{"replicate", replicas}, {"shard"}, {"tensor", scenario.team_size}}));
   });
-  const at::Tensor start = plain.parameters().front().detach().clone();
+  if (scenario.lora) give_adapters(plain, model, sharded);
+  const std::vector<at::Tensor> all = plain.parameters();
+  const at::Tensor& trained =
+      *std::ranges::find_if(all, [](const at::Tensor& p) { return p.requires_grad(); });
+  const at::Tensor start = trained.detach().clone();
   const ReferenceRun reference = run_reference(scenario, plain);
-  EXPECT_TRUE(reference.steps == 0 || !start.equal(plain.parameters().front()));
+  EXPECT_TRUE(reference.steps == 0 || !start.equal(trained));
 
   Optimizer optimizer = make_optimizer(scenario.optimizer, sharded);
   if (scenario.schedule) optimizer.set_schedule(scenario.schedule);

@@ -48,6 +48,8 @@ struct Scenario {
   // The reference computes gradients on a copy in this dtype. Both sides sum them in double.
   std::optional<at::ScalarType> compute_dtype{};
   double tolerance = 1e-9;
+  // The reference differentiates a copy of the model that has the updates added to its weights.
+  std::optional<LoraOptions> lora{};
   // Adjusts the model's own choice of units.
   std::function<void(ShardOptions&)> configure{};
   // Runs on each active rank, between forward and backward.

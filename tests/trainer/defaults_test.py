@@ -211,3 +211,17 @@ def test_a_diverged_run_fails_and_pushes_out_nothing(more):
 def test_a_validation_loss_that_is_not_finite_is_a_failure():
     flags = "--model=config.json --data=mock --steps=1 --lr=1e30 --val_data=mock"
     assert "validation loss is not finite" in train(flags, 1)
+
+
+def test_a_checkpoint_of_format_version_2_keeps_its_adapters():
+    """It is step 2 of a run with --lora_rank=2, whose losses are stored beside it."""
+    flags = f"--resume={STORED}/version-2-lora --data=a "
+    expected = column(read_metrics(STORED / "version-2-lora.jsonl")[2:], "loss")
+    assert column(train(flags + "--output=run"), "loss") == pytest.approx(expected, rel=1e-6)
+    assert "alpha of 1 times their rank" in train(flags + "--lora_alpha=4", 1)
+    flags = f"--model={STORED}/version-2-lora --val_data=a "
+    assert "Give the --lora_rank" in train(flags, 1)
+    assert "alpha of 1 times their rank" in train(flags + "--lora_rank=2 --lora_alpha=4", 1)
+    resumed = train(f"--resume={STORED}/version-2-lora --steps=0 --val_data=a")
+    loaded = train(flags + "--lora_rank=2")
+    assert column(loaded, "val_loss") == pytest.approx(column(resumed, "val_loss"), rel=1e-6)

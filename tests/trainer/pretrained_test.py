@@ -8,61 +8,11 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from trainer_job import SMALL_MODEL, column, run_ranks, train, write_text
-from transformers import AutoConfig, AutoModelForCausalLM
+from small_models import LLAMA, MODELS, make, open_folder
+from trainer_job import column, run_ranks, train, write_text
+from transformers import AutoModelForCausalLM
 
-LLAMA = {
-    "model_type": "llama",
-    "vocab_size": 256,
-    "max_position_embeddings": 16,
-    "hidden_size": 32,
-    "intermediate_size": 40,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-}
-LLAMA_3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 20.0}
-MODELS = {
-    "gpt2": SMALL_MODEL,
-    "llama": LLAMA,
-    "tied": {
-        **LLAMA,
-        "num_key_value_heads": 2,
-        "tie_word_embeddings": True,
-        "pad_token_id": ord(" "),
-        "rope_parameters": {
-            "rope_type": "llama3",
-            "original_max_position_embeddings": 15,
-            **LLAMA_3,
-        },
-    },
-    "biased": {
-        **LLAMA,
-        "num_key_value_heads": 1,
-        "head_dim": 6,
-        "attention_bias": True,
-        "mlp_bias": True,
-        "rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 100.0},
-    },
-}
 SEQ_LEN = 8
-
-
-def make(folder, name, dtype=torch.float32, **saving):
-    """Returns the model as it was stored, in fp32."""
-    torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**MODELS[name]))
-    # Fresh biases and norms are all alike, so mixing them up would not show.
-    for parameter in model.parameters():
-        parameter.data.add_(torch.randn_like(parameter), alpha=0.1)
-    model.to(dtype).save_pretrained(folder, **saving)
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def open_folder(folder):
-    model, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values()), report
-    assert model.dtype == torch.float32
-    return model
 
 
 def samples(text):
@@ -113,10 +63,27 @@ def test_what_older_versions_saved(tmp_path):
     )
     assert_same_logits(tmp_path / "llama", llama)
 
+    gemma = make(tmp_path / "gemma", "gemma3_text")
+    config = {**MODELS["gemma3_text"], "sliding_window_pattern": 2, "rope_local_base_freq": 9}
+    config |= {"rope_theta": 50, "rope_scaling": {"rope_type": "linear", "factor": 2}}
+    del config["rope_parameters"], config["layer_types"]
+    (tmp_path / "gemma/config.json").write_text(json.dumps(config))
+    assert_same_logits(tmp_path / "gemma", gemma)
+
 
 @pytest.mark.parametrize(
     ("name", "optimizer_name", "ranks"),
-    [("gpt2", "sgd", 3), ("llama", "adamw", 2), ("tied", "sgd", 2), ("biased", "sgd", 1)],
+    [
+        ("gpt2", "sgd", 3),
+        ("llama", "adamw", 2),
+        ("tied", "sgd", 2),
+        ("biased", "sgd", 1),
+        ("mistral", "sgd", 2),
+        ("qwen2", "sgd", 3),
+        ("qwen3", "sgd", 2),
+        ("gemma2", "sgd", 2),
+        ("gemma3_text", "sgd", 3),
+    ],
 )
 def test_weights_after_uneven_training(tmp_path, name, optimizer_name, ranks):
     source = tmp_path / "modèle de base"

@@ -2,22 +2,17 @@
 
 import functools
 import gzip
-import importlib.util
 import json
 import os
 import struct
-import sys
 
 import numpy as np
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from trainer_job import SMALL_MODEL, column, run_ranks, train, write_text
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-spec = importlib.util.spec_from_file_location("tokenise", os.environ["TOKENISE"])
-script = sys.modules["tokenise"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(script)
+pytest_plugins = ["tokeniser"]
 
 
 def write_llmc(path, tokens, magic=20240520, version=1, dtype=np.uint16):
@@ -106,51 +101,10 @@ def test_what_would_be_misread_is_refused(tmp_path):
     assert sum(column(metrics, "tokens")) == 256
 
 
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    """A small GPT-2 whose tokenizer marks the start of a text, and has a chat template."""
-    folder = tmp_path_factory.mktemp("base")
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(
-        vocab_size=300, special_tokens=["<s>", "</s>"], initial_alphabet=alphabet
-    )
-    core.train_from_iterator([write_text(folder / "words", 500).decode()], trainer)
-    core.post_processor = processors.TemplateProcessing(
-        single="<s> $A", special_tokens=[("<s>", 0)]
-    )
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
-    tokenizer.chat_template = (
-        "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
-        "{% if add_generation_prompt %}<s>a:{% endif %}"
-    )
-    tokenizer.save_pretrained(folder)
-    config = AutoConfig.for_model(
-        **{**SMALL_MODEL, "vocab_size": 300, "n_positions": 32, "initializer_range": 0.3}
-    )
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return folder
-
-
-@pytest.fixture
-def tokenise(base, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(
-            sys, "argv", ["tokenise", f"--model={base}", "--output=out.bin", *arguments]
-        )
-        script.main()
-        return np.fromfile("out.bin", np.uint16).tolist()
-
-    return run
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_documents(base, tmp_path, tokenise, monkeypatch, encoding, newline):
-    monkeypatch.setattr(script, "PART_CHARACTERS", 16)
+    monkeypatch.setattr("tokenising.files.PART_CHARACTERS", 16)
     text = "shard é\n\n gather join\njoin \u2028 reduce\n" * 9
     (tmp_path / "mon été.txt").write_text(text, encoding, newline=newline)
     lines = ['{"text": "join\u2028é", "id": 1}', "", " ", '{"text": ""}', '{"text": "shard"}']

@@ -2,7 +2,7 @@
 
 load("//tools/build:python.bzl", "lockstep_py_test")
 
-def trainer_test(name, programs = {}, tags = [], **kwargs):
+def trainer_test(name, srcs = [], programs = {}, tags = [], **kwargs):
     """The pytest tests in NAME.py, on the CPU and, as NAME_on_stand_in, on the stand-in GPU."""
     for suffix, trainer, more_tags in [
         ("", "//examples/transformer:train", []),
@@ -11,7 +11,7 @@ def trainer_test(name, programs = {}, tags = [], **kwargs):
         lockstep_py_test(
             name = name + suffix,
             main = name + ".py",
-            srcs = ["trainer_job.py"],
+            srcs = ["trainer_job.py"] + srcs,
             programs = programs | {"TRAIN": trainer},
             tags = tags + more_tags,
             **kwargs

@@ -57,7 +57,17 @@ ConfigJson::ConfigJson(std::string path, json settings)
   if (!unread_.is_object()) fail(path_, " must hold a JSON object");
 }
 
-std::optional<std::int64_t> ConfigJson::size(Names names) {
+bool ConfigJson::take_null(std::string_view name) {
+  const auto found = unread_.find(name);
+  return found != unread_.end() && found->is_null() && take(name);
+}
+
+std::optional<std::int64_t> ConfigJson::count(std::string_view name) {
+  const auto found = unread_.find(name);
+  return found != unread_.end() && *found == 0 && take(name) ? 0 : size({name});
+}
+
+std::optional<std::int64_t> ConfigJson::size(const Names& names) {
   std::optional<std::int64_t> result;
   for (const std::string_view name : names) {
     const std::optional<json> value = take(name);
@@ -111,7 +121,7 @@ std::optional<bool> ConfigJson::flag(std::string_view name) {
   return value->get<bool>();
 }
 
-std::optional<std::string> ConfigJson::choice(Names names, Names implemented) {
+std::optional<std::string> ConfigJson::choice(const Names& names, const Names& implemented) {
   std::optional<std::string> result;
   for (const std::string_view name : names) {
     const std::optional<json> value = take(name);
@@ -127,13 +137,26 @@ std::optional<std::string> ConfigJson::choice(Names names, Names implemented) {
   return result;
 }
 
+std::optional<std::vector<std::string>> ConfigJson::choices(std::string_view name,
+                                                            std::int64_t count,
+                                                            const Names& implemented) {
+  const std::optional<json> list = take(name);
+  if (!list || list->is_null()) return std::nullopt;
+  if (!list->is_array() || std::ssize(*list) != count)
+    fail(path_, ": ", name, " must be a list of ", count);
+  std::vector<std::string> chosen;
+  for (const json& item : *list)
+    chosen.push_back(*ConfigJson(path_, {{name, item}}).choice({name}, implemented));
+  return chosen;
+}
+
 std::optional<ConfigJson> ConfigJson::section(std::string_view name) {
   std::optional<json> value = take(name);
   if (!value || value->is_null()) return std::nullopt;
   return ConfigJson(absl::StrCat(path_, ": ", name), std::move(*value));
 }
 
-void ConfigJson::require(std::string_view name, Names implemented) {
+void ConfigJson::require(std::string_view name, const Names& implemented) {
   const std::optional<json> value = take(name);
   if (!value) return;
   const auto matches = [&value](std::string_view text) { return json::parse(text) == *value; };
@@ -143,7 +166,7 @@ void ConfigJson::require(std::string_view name, Names implemented) {
   }
 }
 
-void ConfigJson::ignore(Names names) {
+void ConfigJson::ignore(const Names& names) {
   for (const std::string_view name : names) unread_.erase(name);
 }
 

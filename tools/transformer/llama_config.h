@@ -2,19 +2,34 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 namespace transformer {
 
-/// How RoPE is stretched to a longer context. Frequencies are divided by `factor`: all of them, or
-/// with `original_positions`, as in Llama 3, only those that turn slowly within that many.
-struct RopeScaling {
+/// Rotary positions, and how they are stretched to a longer context.
+struct RopeConfig {
+  /// Which frequencies are divided by `factor`: all, or those that turn slowly within the original
+  /// positions.
+  enum class Stretch : std::uint8_t { kLinear, kLlama3, kYarn };
+
+  bool operator==(const RopeConfig&) const = default;
+
+  double theta = 10000;
+  Stretch stretch = Stretch::kLinear;
   double factor = 1;
-  std::optional<std::int64_t> original_positions = std::nullopt;
-  double low_freq_factor = 1;
-  double high_freq_factor = 4;
+  std::int64_t original_positions = 0;
+  /// With fewer turns than the first a frequency is divided, and with more than the second it is
+  /// kept.
+  double slow_turns = 1;
+  double fast_turns = 4;
+  /// YaRN's. Whether those two bounds are rounded to whole dimensions, and the length of a
+  /// rotation.
+  bool truncate = true;
+  double attention_factor = 1;
 };
 
-/// The fields have the names and defaults that transformers gives them.
+/// Llama and its relatives. The fields have the names that transformers gives them, and Llama's
+/// defaults.
 struct LlamaConfig {
   std::int64_t vocab_size = 32000;
   std::int64_t max_position_embeddings = 2048;
@@ -22,18 +37,35 @@ struct LlamaConfig {
   std::int64_t intermediate_size = 11008;
   std::int64_t num_hidden_layers = 32;
   std::int64_t num_attention_heads = 32;
-  std::int64_t num_key_value_heads = 32;
-  std::int64_t head_dim = 128;
+  /// In a family's defaults, 0 stands for what follows from the sizes above.
+  std::int64_t num_key_value_heads = 0;
+  std::int64_t head_dim = 0;
   double rms_norm_eps = 1e-6;
-  double rope_theta = 10000;
-  RopeScaling rope_scaling{};
+  RopeConfig rope{};
   double initializer_range = 0.02;
   double attention_dropout = 0;
-  bool attention_bias = false;
+  bool qkv_bias = false;
+  bool output_bias = false;
   bool mlp_bias = false;
   bool tie_word_embeddings = false;
   /// Its embedding gets no gradient as an input.
   std::optional<std::int64_t> pad_token_id = std::nullopt;
+
+  /// By layer, whether it attends within `sliding_window`. Empty if none does.
+  std::vector<bool> slides{};
+  std::optional<std::int64_t> sliding_window = std::nullopt;
+  /// Of the layers that slide, if it differs.
+  std::optional<RopeConfig> sliding_rope = std::nullopt;
+  /// Whether each head of the queries and keys has an RMS norm.
+  bool normalises_heads = false;
+  /// Gemma scales the embedding, gates by GELU, multiplies a norm by 1 + its weight, and has norms
+  /// after attention and the MLP too.
+  bool is_gemma = false;
+  std::optional<double> query_pre_attn_scalar = std::nullopt;
+  std::optional<double> attn_logit_softcapping = std::nullopt;
+  std::optional<double> final_logit_softcapping = std::nullopt;
+
+  bool layer_slides(std::int64_t layer) const { return !slides.empty() && slides[layer]; }
 };
 
 }  // namespace transformer

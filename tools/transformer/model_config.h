@@ -6,6 +6,7 @@
 #include <string>
 #include <variant>
 
+#include <string_view>
 #include "lockstep/tools/transformer/gpt2_config.h"
 #include "lockstep/tools/transformer/llama_config.h"
 
@@ -13,8 +14,8 @@ namespace transformer {
 
 struct ModelConfig {
   std::variant<Gpt2Config, LlamaConfig> architecture;
-  /// A config.json with which transformers opens the model's fp32 weights.
-  std::string json;
+  /// All of its config.json, as JSON.
+  std::string settings;
   /// Where its weights and tokenizer are, unless it starts afresh.
   std::optional<std::filesystem::path> folder = std::nullopt;
 
@@ -22,6 +23,10 @@ struct ModelConfig {
   std::int64_t positions() const;
   std::int64_t width() const;
   std::int64_t layers() const;
+  std::optional<double> logit_cap() const;
+  /// A config.json with which transformers opens the model's weights, as PyTorch names their
+  /// `dtype`.
+  std::string json(std::string_view dtype) const;
   /// The settings that change what the weights mean, but not their shapes. Checkpoints store it.
   std::string signature() const;
   /// Replaces every dropout rate, for this run alone.

@@ -16,6 +16,9 @@ struct Sample {
   std::vector<bool> is_target{};
 };
 
+/// What goes into one row of a batch: a sample, or several that were packed.
+using Row = std::vector<Sample>;
+
 struct SampleId {
   std::size_t file = 0;
   std::int64_t index = 0;
@@ -37,8 +40,8 @@ class Dataset {
   virtual ~Dataset() = default;
 
   virtual std::vector<std::int64_t> samples_per_file() const = 0;
-  /// Returns 2 to seq_len + 1 tokens.
-  virtual Sample read(SampleId id) = 0;
+  /// Each sample has at least 2 tokens, and together they have at most seq_len predictions.
+  virtual Row read(SampleId id) = 0;
 };
 
 }  // namespace transformer

@@ -22,7 +22,12 @@ class FileDataset : public Dataset {
     return counts;
   }
 
-  Sample read(SampleId id) override { return files_.at(id.file).read(id.index, open_); }
+  Row read(SampleId id) override { return {files_.at(id.file).read(id.index, open_)}; }
+
+  /// The predictions in each of a file's examples. Empty if it has none.
+  std::vector<std::int32_t> example_lengths(std::size_t file) {
+    return files_.at(file).example_lengths(open_);
+  }
 
  private:
   OpenFiles open_;

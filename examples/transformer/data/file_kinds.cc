@@ -48,8 +48,8 @@ void refuse_container(const fs::path& path, std::string_view start) {
       std::ranges::none_of(kContainerMagics, starts_so))
     return;
   fail("data file '", path.string(),
-       "' is compressed or structured, and would be trained on byte by byte. Unpack it to text or "
-       "JSON Lines, and convert that with //examples/transformer:tokenise");
+       "' is compressed or structured, and would be trained on byte by byte. Convert it with "
+       "//examples/transformer:tokenise");
 }
 
 std::optional<NpyHeader> parse_npy_header(const fs::path& path, std::string_view start) {

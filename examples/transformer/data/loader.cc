@@ -2,11 +2,14 @@
 
 #include <algorithm>
 
+#include <limits>
+#include <utility>
 #include "absl/strings/str_join.h"
 #include "lockstep/examples/transformer/data/content_id.h"
 #include "lockstep/examples/transformer/data/file_dataset.h"
 #include "lockstep/examples/transformer/data/file_kinds.h"
 #include "lockstep/examples/transformer/data/list_files.h"
+#include "lockstep/examples/transformer/data/packed_dataset.h"
 #include "lockstep/examples/transformer/data/random.h"
 #include "lockstep/tools/transformer/fail.h"
 
@@ -18,7 +21,10 @@ std::unique_ptr<Dataset> open_dataset(const LoaderOptions& options) {
     return std::make_unique<MockDataset>(options.mock_samples, options.format,
                                          options.dealing.seed);
   }
-  return std::make_unique<FileDataset>(list_files(options.paths), options.format);
+  auto files = std::make_unique<FileDataset>(list_files(options.paths), options.format);
+  if (options.packs)
+    return std::make_unique<PackedDataset>(std::move(files), options.format.seq_len);
+  return files;
 }
 
 std::uint64_t content_of(const LoaderOptions& options) {
@@ -45,6 +51,18 @@ DealOptions dealing_for(const LoaderOptions& options) {
 
 bool is_mock(const std::vector<std::string>& paths) {
   return paths.size() == 1 && paths.front() == "mock";
+}
+
+std::int64_t longest_example(const std::vector<std::string>& paths, SampleFormat format) {
+  if (is_mock(paths)) return 0;
+  format.seq_len = std::numeric_limits<std::int32_t>::max();
+  std::int64_t longest = 0;
+  OpenFiles open;
+  for (const std::filesystem::path& path : list_files(paths)) {
+    for (const std::int64_t length : TokenFile(path, format, open).example_lengths(open))
+      longest = std::max(longest, length);
+  }
+  return longest;
 }
 
 Loader::Loader(const LoaderOptions& options, int rank, int world_size)
@@ -86,17 +104,22 @@ bool Loader::has_text() const {
          !std::ranges::all_of(list_files(options_.paths), is_token_file);
 }
 
+std::optional<double> Loader::padding() const {
+  const auto* packed = dynamic_cast<const PackedDataset*>(dataset_.get());
+  return packed != nullptr ? packed->padding() : std::nullopt;
+}
+
 Batch Loader::batch(std::int64_t index) {
   const std::int64_t begin = index * options_.batch_size;
   const std::int64_t end = std::min(begin + options_.batch_size, dealer_.hand_size());
-  std::vector<Sample> samples;
+  std::vector<Row> rows;
   for (std::int64_t position = begin; position < end; ++position) {
-    samples.push_back(dataset_->read(dealer_.sample(start_.epoch, position)));
+    rows.push_back(dataset_->read(dealer_.sample(start_.epoch, position)));
   }
-  return make_batch(samples, options_.format.seq_len);
+  return make_batch(rows);
 }
 
-Sample Loader::sample(std::int64_t index) {
+Row Loader::row(std::int64_t index) {
   const Dealer in_file_order(dataset_->samples_per_file(), {}, /*rank=*/0, /*world_size=*/1);
   return dataset_->read(in_file_order.sample(/*epoch=*/0, index % in_file_order.hand_size()));
 }
@@ -106,6 +129,7 @@ std::uint64_t Loader::fingerprint() const {
   facts.insert(facts.end(),
                {options_.format.seq_len, static_cast<std::int64_t>(options_.dealing.deal),
                 static_cast<std::int64_t>(options_.dealing.shuffle)});
+  if (padding()) facts.push_back(-1);  // The rows are other samples, even if they are as many.
   std::uint64_t hash = options_.dealing.seed;
   for (const std::int64_t fact : facts) hash = random_bits(hash, fact);
   return hash;

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "lockstep/examples/transformer/data/batch.h"
 #include "lockstep/examples/transformer/data/dataset.h"
 #include "lockstep/examples/transformer/data/dealer.h"
@@ -18,10 +19,14 @@ struct LoaderOptions {
   SampleFormat format;
   DealOptions dealing;
   std::int64_t batch_size = 1;
+  /// Whether examples share rows. A row then counts as one sample.
+  bool packs = false;
   std::int64_t mock_samples = MockDataset::kEndless;
 };
 
 bool is_mock(const std::vector<std::string>& paths);
+/// The most predictions in any example of the files, or 0.
+std::int64_t longest_example(const std::vector<std::string>& paths, SampleFormat format);
 
 /// A point in the data, which means the same for any number of ranks.
 struct DataPosition {
@@ -51,11 +56,13 @@ class Loader {
 
   /// Whether any file is read a token per byte.
   bool has_text() const;
+  /// The share of the packed rows that is left empty, if there are any.
+  std::optional<double> padding() const;
 
   Batch batch(std::int64_t index);
   /// In the order of the files, whichever rank it is dealt to. After the last comes the first
   /// again.
-  Sample sample(std::int64_t index);
+  Row row(std::int64_t index);
 
   /// Equal for loaders that agree on how many samples there are and on their order. Checkpoints
   /// store it.

@@ -19,13 +19,13 @@ class MockDataset : public Dataset {
 
   std::vector<std::int64_t> samples_per_file() const override { return {samples_}; }
 
-  Sample read(SampleId id) override {
+  Row read(SampleId id) override {
     const std::uint64_t key = random_bits(seed_, id.index);
     Tokens tokens(format_.seq_len + 1);
     for (std::int64_t i = 0; i <= format_.seq_len; ++i) {
       tokens[i] = static_cast<std::int64_t>(random_bits(key, i) % format_.vocab_size);
     }
-    return {tokens};
+    return {Sample{tokens}};
   }
 
  private:

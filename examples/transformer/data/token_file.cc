@@ -237,21 +237,26 @@ void TokenFile::open_mask(OpenFiles& files) {
   if (const std::int64_t marks = files.size(beside(".mask")); marks != tokens_) {
     refuse(beside(".mask"), "has ", marks, " bytes for ", tokens_, " tokens");
   }
+  is_masked_ = true;
   // Cutting an example would lose its response, so say so now and not in the middle of an epoch.
-  constexpr std::int64_t kLengthsAtOnce = 1 << 16;
-  std::int64_t longest = 0;
-  for (std::int64_t first = 0; first < sequences_; first += kLengthsAtOnce) {
-    const std::string lengths = files.read(beside(".idx"), kMegatronHeaderBytes + (4 * first),
-                                           4 * std::min(kLengthsAtOnce, sequences_ - first));
-    for (std::size_t at = 0; at < lengths.size(); at += 4) {
-      longest = std::max(longest, integer(std::string_view(lengths).substr(at, 4)));
-    }
-  }
+  const std::int64_t longest =
+      sequences_ == 0 ? 0 : std::int64_t{std::ranges::max(example_lengths(files))} + 1;
   if (longest > format_.seq_len + 1) {
     refuse(path_, "has an example of ", longest, " tokens: give --seq_len=", longest - 1,
            ", or tokenise it with --max_tokens=", format_.seq_len + 1);
   }
-  is_masked_ = true;
+}
+
+std::vector<std::int32_t> TokenFile::example_lengths(OpenFiles& files) const {
+  if (!is_masked_) return {};
+  const std::string bytes = files.read(beside(".idx"), kMegatronHeaderBytes, 4 * sequences_);
+  std::vector<std::int32_t> lengths;
+  for (std::size_t at = 0; at < bytes.size(); at += 4) {
+    // One that is too short is refused when it is read.
+    lengths.push_back(static_cast<std::int32_t>(
+        std::max<std::int64_t>(integer(std::string_view(bytes).substr(at, 4)) - 1, 1)));
+  }
+  return lengths;
 }
 
 TokenFile::Span TokenFile::sequence(std::int64_t index, OpenFiles& files) const {

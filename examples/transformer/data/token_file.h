@@ -6,6 +6,7 @@
 #include <string>
 
 #include <string_view>
+#include <vector>
 #include "absl/container/flat_hash_map.h"
 #include "lockstep/examples/transformer/data/dataset.h"
 
@@ -42,6 +43,8 @@ class TokenFile {
 
   std::int64_t sample_count() const;
   Sample read(std::int64_t index, OpenFiles& files) const;
+  /// The predictions in each sequence, if it has a mask.
+  std::vector<std::int32_t> example_lengths(OpenFiles& files) const;
 
  private:
   struct Span {

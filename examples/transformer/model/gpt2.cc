@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <optional>
+#include "lockstep/operators/fused.h"
 
 namespace transformer {
 namespace {
@@ -46,16 +46,17 @@ Gpt2AttentionImpl::Gpt2AttentionImpl(const Gpt2Config& config)
               ") must divide n_embd (", config.n_embd, ")");
 }
 
-at::Tensor Gpt2AttentionImpl::forward(const at::Tensor& x) {
+at::Tensor Gpt2AttentionImpl::forward(const at::Tensor& x, const Packing& packing) {
   const auto by_head = [&](const at::Tensor& part) {
-    return part.view({x.size(0), x.size(1), config.n_head, -1}).transpose(1, 2);
+    return part.view({x.size(0), x.size(1), config.n_head, -1});
   };
   const auto qkv = c_attn(x).split(config.n_embd, /*dim=*/2);
-  const at::Tensor heads = torch::scaled_dot_product_attention(
-      by_head(qkv[0]), by_head(qkv[1]), by_head(qkv[2]), /*attn_mask=*/std::nullopt,
-      is_training() ? config.attn_pdrop : 0, /*is_causal=*/true);
-  return torch::dropout(c_proj(heads.transpose(1, 2).flatten(2)), config.resid_pdrop,
-                        is_training());
+  const at::Tensor heads =
+      lockstep::causal_attention(by_head(qkv[0]), by_head(qkv[1]), by_head(qkv[2]),
+                                 lockstep::AttentionOptions()
+                                     .lengths(packing.lengths)
+                                     .dropout(is_training() ? config.attn_pdrop : 0));
+  return torch::dropout(c_proj(heads.flatten(2)), config.resid_pdrop, is_training());
 }
 
 Gpt2MlpImpl::Gpt2MlpImpl(const Gpt2Config& config)
@@ -74,8 +75,8 @@ Gpt2BlockImpl::Gpt2BlockImpl(const Gpt2Config& config)
       ln_2(register_module("ln_2", layer_norm(config))),
       mlp(register_module("mlp", Gpt2Mlp(config))) {}
 
-at::Tensor Gpt2BlockImpl::forward(const at::Tensor& x) {
-  const at::Tensor attended = x + attn(ln_1(x));
+at::Tensor Gpt2BlockImpl::forward(const at::Tensor& x, const Packing& packing) {
+  const at::Tensor attended = x + attn(ln_1(x), packing);
   return attended + mlp(ln_2(attended));
 }
 
@@ -85,18 +86,20 @@ Gpt2BackboneImpl::Gpt2BackboneImpl(const Gpt2Config& config)
       wpe(register_module("wpe", embedding(config.n_positions, config))),
       h(register_module("h", torch::nn::ModuleList())),
       ln_f(register_module("ln_f", layer_norm(config))),
-      call_block([](Gpt2Block block, const at::Tensor& x) { return block(x); }) {
+      call_block([](Gpt2Block block, const at::Tensor& x, const Packing& packing) {
+        return block(x, packing);
+      }) {
   for (std::int64_t layer = 0; layer < config.n_layer; ++layer) h->push_back(Gpt2Block(config));
 }
 
-at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens) {
+at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
   TORCH_CHECK(tokens.dim() == 2 && tokens.size(1) <= config.n_positions,
               "expected [batch, length] tokens of length at most ", config.n_positions,
               ", but got ", tokens.sizes());
-  const at::Tensor positions = torch::arange(tokens.size(1), tokens.options());
+  const at::Tensor positions = packing.positions_of(tokens);
   at::Tensor x = torch::dropout(wte(tokens) + wpe(positions), config.embd_pdrop, is_training());
   for (std::size_t layer = 0; layer < h->size(); ++layer) {
-    x = call_block(h->ptr<Gpt2BlockImpl>(layer), x);
+    x = call_block(h->ptr<Gpt2BlockImpl>(layer), x, packing);
   }
   return ln_f(x);
 }

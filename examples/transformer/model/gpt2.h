@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "lockstep/examples/transformer/model/packing.h"
 #include "lockstep/examples/transformer/model/projection.h"
 #include "lockstep/tools/transformer/gpt2_config.h"  // IWYU pragma: export
 
@@ -18,7 +19,7 @@ namespace transformer {
 
 struct Gpt2AttentionImpl : torch::nn::Module {
   explicit Gpt2AttentionImpl(const Gpt2Config& config);
-  at::Tensor forward(const at::Tensor& x);
+  at::Tensor forward(const at::Tensor& x, const Packing& packing);
 
   Gpt2Config config;
   Projection c_attn;
@@ -38,7 +39,7 @@ TORCH_MODULE(Gpt2Mlp);
 
 struct Gpt2BlockImpl : torch::nn::Module {
   explicit Gpt2BlockImpl(const Gpt2Config& config);
-  at::Tensor forward(const at::Tensor& x);
+  at::Tensor forward(const at::Tensor& x, const Packing& packing);
 
   torch::nn::LayerNorm ln_1;
   Gpt2Attention attn;
@@ -50,7 +51,7 @@ TORCH_MODULE(Gpt2Block);
 /// Everything but the output head.
 struct Gpt2BackboneImpl : torch::nn::Module {
   explicit Gpt2BackboneImpl(const Gpt2Config& config);
-  at::Tensor forward(const at::Tensor& tokens);
+  at::Tensor forward(const at::Tensor& tokens, const Packing& packing);
 
   Gpt2Config config;
   torch::nn::Embedding wte;
@@ -58,15 +59,19 @@ struct Gpt2BackboneImpl : torch::nn::Module {
   torch::nn::ModuleList h;
   torch::nn::LayerNorm ln_f;
   /// How forward() runs each block. Replace it to wrap the blocks, as in activation checkpointing.
-  std::function<at::Tensor(Gpt2Block, const at::Tensor&)> call_block;
+  std::function<at::Tensor(Gpt2Block, const at::Tensor&, const Packing&)> call_block;
 };
 TORCH_MODULE(Gpt2Backbone);
 
 struct Gpt2Impl : torch::nn::Module {
   explicit Gpt2Impl(const Gpt2Config& config);
   /// Maps [batch, length] token ids to [batch, length, vocab_size] logits.
-  at::Tensor forward(const at::Tensor& tokens) { return torch::linear(backbone(tokens), head()); }
-  at::Tensor backbone(const at::Tensor& tokens) { return transformer(tokens); }
+  at::Tensor forward(const at::Tensor& tokens) {
+    return torch::linear(backbone(tokens, {}), head());
+  }
+  at::Tensor backbone(const at::Tensor& tokens, const Packing& packing) {
+    return transformer(tokens, packing);
+  }
   /// The head's weight, which is tied to the token embedding.
   const at::Tensor& head() const { return transformer->wte->weight; }
 

@@ -1,9 +1,9 @@
 #include "lockstep/examples/transformer/model/llama.h"
 
-#include <cstddef>
-#include <numbers>
 #include <optional>
 
+#include <cmath>
+#include "lockstep/examples/transformer/model/rotation.h"
 #include "lockstep/operators/fused.h"
 
 namespace transformer {
@@ -16,7 +16,7 @@ Projection projection(std::int64_t inputs, std::int64_t outputs, const LlamaConf
 }
 
 Projection to_heads(std::int64_t heads, const LlamaConfig& config) {
-  return projection(config.hidden_size, heads * config.head_dim, config, config.attention_bias);
+  return projection(config.hidden_size, heads * config.head_dim, config, config.qkv_bias);
 }
 
 torch::nn::Embedding embedding(const LlamaConfig& config) {
@@ -28,41 +28,26 @@ torch::nn::Embedding embedding(const LlamaConfig& config) {
       torch::nn::EmbeddingFromPretrainedOptions().freeze(false).padding_idx(config.pad_token_id));
 }
 
-// In radians per position. They are in float whatever the model's dtype, as in transformers.
-at::Tensor rope_frequencies(const LlamaConfig& config, c10::Device device) {
-  const at::Tensor exponents =
-      torch::arange(0, config.head_dim, 2, at::device(device).dtype(at::kFloat)) / config.head_dim;
-  const at::Tensor frequencies = torch::pow(config.rope_theta, exponents).reciprocal();
-  const RopeScaling& scaling = config.rope_scaling;
-  if (!scaling.original_positions) return frequencies / scaling.factor;
-  const at::Tensor turns =
-      frequencies * (static_cast<double>(*scaling.original_positions) / (2 * std::numbers::pi));
-  const at::Tensor kept =
-      (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor);
-  return torch::lerp(frequencies / scaling.factor, frequencies, kept.clamp(0, 1));
-}
-
-// `heads` is [batch, length, heads, head_dim]. Element i is paired with element i + head_dim / 2.
-at::Tensor rotate(const at::Tensor& heads, const at::Tensor& rotation, bool fused) {
-  if (fused) return lockstep::rope(heads, rotation[0], rotation[1]);
-  const auto halves = heads.chunk(2, -1);
-  const at::Tensor cos = rotation[0].unsqueeze(1);
-  const at::Tensor sin = rotation[1].unsqueeze(1);
-  return torch::cat({(halves[0] * cos) - (halves[1] * sin), (halves[1] * cos) + (halves[0] * sin)},
-                    -1);
+RmsNorm norm_of_width(const LlamaConfig& config, bool fused) {
+  return RmsNorm(config.hidden_size, config, fused);
 }
 
 }  // namespace
 
-RmsNormImpl::RmsNormImpl(const LlamaConfig& config, bool fused)
+RmsNormImpl::RmsNormImpl(std::int64_t width, const LlamaConfig& config, bool fused)
     : fused(fused),
+      adds_one(config.is_gemma),
       eps(config.rms_norm_eps),
-      weight(register_parameter("weight", torch::ones({config.hidden_size}))) {}
+      weight(
+          register_parameter("weight", adds_one ? torch::zeros({width}) : torch::ones({width}))) {}
 
 at::Tensor RmsNormImpl::forward(const at::Tensor& x) {
-  if (fused) return lockstep::rms_norm(x, weight, eps);
-  const at::Tensor wide = x.to(c10::promoteTypes(x.scalar_type(), at::kFloat));
-  return weight * (wide * (wide.square().mean(-1, /*keepdim=*/true) + eps).rsqrt()).to(x.dtype());
+  const at::ScalarType dtype = c10::promoteTypes(x.scalar_type(), at::kFloat);
+  const at::Tensor gain = adds_one ? weight.to(dtype) + 1 : weight;
+  if (fused) return lockstep::rms_norm(x, gain, eps);
+  const at::Tensor wide = x.to(dtype);
+  const at::Tensor normed = wide * (wide.square().mean(-1, /*keepdim=*/true) + eps).rsqrt();
+  return adds_one ? (gain * normed).to(x.dtype()) : gain * normed.to(x.dtype());
 }
 
 LlamaAttentionImpl::LlamaAttentionImpl(const LlamaConfig& config, bool fused)
@@ -71,32 +56,35 @@ LlamaAttentionImpl::LlamaAttentionImpl(const LlamaConfig& config, bool fused)
       q_proj(register_module("q_proj", to_heads(config.num_attention_heads, config))),
       k_proj(register_module("k_proj", to_heads(config.num_key_value_heads, config))),
       v_proj(register_module("v_proj", to_heads(config.num_key_value_heads, config))),
-      o_proj(register_module(
-          "o_proj", projection(config.num_attention_heads * config.head_dim, config.hidden_size,
-                               config, config.attention_bias))) {}
+      o_proj(
+          register_module("o_proj", projection(config.num_attention_heads * config.head_dim,
+                                               config.hidden_size, config, config.output_bias))) {
+  if (!config.normalises_heads) return;
+  q_norm = register_module("q_norm", RmsNorm(config.head_dim, config, fused));
+  k_norm = register_module("k_norm", RmsNorm(config.head_dim, config, fused));
+}
 
-at::Tensor LlamaAttentionImpl::forward(const at::Tensor& x, const at::Tensor& rotation) {
+at::Tensor LlamaAttentionImpl::forward(const at::Tensor& x, const Positions& positions) {
   const auto by_head = [&](const at::Tensor& part) {
     return part.view({x.size(0), x.size(1), -1, config.head_dim});
   };
-  const at::Tensor queries = rotate(by_head(q_proj(x)), rotation, fused);
-  at::Tensor keys = rotate(by_head(k_proj(x)), rotation, fused);
-  at::Tensor values = by_head(v_proj(x));
-  const std::int64_t group = config.num_attention_heads / config.num_key_value_heads;
-  // CUDA's fused attention takes groups of queries only in half precision.
-  if (group > 1 && x.is_cuda() && !at::isReducedFloatingType(queries.scalar_type())) {
-    keys = keys.repeat_interleave(group, /*dim=*/2);
-    values = values.repeat_interleave(group, /*dim=*/2);
-  }
-  const at::Tensor heads = torch::scaled_dot_product_attention(
-      queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2),
-      /*attn_mask=*/std::nullopt, is_training() ? config.attention_dropout : 0, /*is_causal=*/true,
-      /*scale=*/std::nullopt, /*enable_gqa=*/keys.size(2) < queries.size(2));
-  return o_proj(heads.transpose(1, 2).flatten(2));
+  const auto placed = [&](const at::Tensor& part, RmsNorm& norm) {
+    return rotate(norm ? norm(by_head(part)) : by_head(part), positions.rotation, fused);
+  };
+  const at::Tensor queries = placed(q_proj(x), q_norm);
+  const at::Tensor keys = placed(k_proj(x), k_norm);
+  lockstep::AttentionOptions options;
+  options.lengths(positions.lengths)
+      .window(positions.window)
+      .soft_cap(config.attn_logit_softcapping)
+      .dropout(is_training() ? config.attention_dropout : 0);
+  if (config.query_pre_attn_scalar) options.scale(1 / std::sqrt(*config.query_pre_attn_scalar));
+  return o_proj(lockstep::causal_attention(queries, keys, by_head(v_proj(x)), options).flatten(2));
 }
 
 LlamaMlpImpl::LlamaMlpImpl(const LlamaConfig& config, bool fused)
     : fused(fused),
+      uses_gelu(config.is_gemma),
       gate_proj(register_module(
           "gate_proj",
           projection(config.hidden_size, config.intermediate_size, config, config.mlp_bias))),
@@ -109,18 +97,31 @@ LlamaMlpImpl::LlamaMlpImpl(const LlamaConfig& config, bool fused)
 at::Tensor LlamaMlpImpl::forward(const at::Tensor& x) {
   const at::Tensor gate = gate_proj(x);
   const at::Tensor up = up_proj(x);
+  if (uses_gelu)
+    return down_proj(fused ? lockstep::geglu(gate, up, "tanh") : torch::gelu(gate, "tanh") * up);
   return down_proj(fused ? lockstep::swiglu(gate, up) : torch::silu(gate) * up);
 }
 
 LlamaBlockImpl::LlamaBlockImpl(const LlamaConfig& config, bool fused)
     : self_attn(register_module("self_attn", LlamaAttention(config, fused))),
       mlp(register_module("mlp", LlamaMlp(config, fused))),
-      input_layernorm(register_module("input_layernorm", RmsNorm(config, fused))),
+      input_layernorm(register_module("input_layernorm", norm_of_width(config, fused))),
       post_attention_layernorm(
-          register_module("post_attention_layernorm", RmsNorm(config, fused))) {}
+          register_module("post_attention_layernorm", norm_of_width(config, fused))) {
+  if (!config.is_gemma) return;
+  pre_feedforward_layernorm =
+      register_module("pre_feedforward_layernorm", norm_of_width(config, fused));
+  post_feedforward_layernorm =
+      register_module("post_feedforward_layernorm", norm_of_width(config, fused));
+}
 
-at::Tensor LlamaBlockImpl::forward(const at::Tensor& x, const at::Tensor& rotation) {
-  const at::Tensor attended = x + self_attn(input_layernorm(x), rotation);
+at::Tensor LlamaBlockImpl::forward(const at::Tensor& x, const Positions& positions) {
+  const at::Tensor attention = self_attn(input_layernorm(x), positions);
+  if (pre_feedforward_layernorm) {
+    const at::Tensor attended = x + post_attention_layernorm(attention);
+    return attended + post_feedforward_layernorm(mlp(pre_feedforward_layernorm(attended)));
+  }
+  const at::Tensor attended = x + attention;
   return attended + mlp(post_attention_layernorm(attended));
 }
 
@@ -129,24 +130,31 @@ LlamaBackboneImpl::LlamaBackboneImpl(const LlamaConfig& config, bool fused)
       fused(fused),
       embed_tokens(register_module("embed_tokens", embedding(config))),
       layers(register_module("layers", torch::nn::ModuleList())),
-      norm(register_module("norm", RmsNorm(config, fused))),
-      call_block([](LlamaBlock block, const at::Tensor& x, const at::Tensor& rotation) {
-        return block(x, rotation);
+      norm(register_module("norm", norm_of_width(config, fused))),
+      call_block([](LlamaBlock block, const at::Tensor& x, const Positions& positions) {
+        return block(x, positions);
       }) {
   for (std::int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
     layers->push_back(LlamaBlock(config, fused));
   }
 }
 
-at::Tensor LlamaBackboneImpl::forward(const at::Tensor& tokens) {
+at::Tensor LlamaBackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
   at::Tensor x = embed_tokens(tokens);
-  const at::Tensor frequencies = rope_frequencies(config, tokens.device());
-  const at::Tensor angles =
-      torch::outer(torch::arange(tokens.size(1), frequencies.options()), frequencies);
-  at::Tensor rotation = torch::stack({angles.cos(), angles.sin()});
-  if (!fused) rotation = rotation.to(x.dtype());
-  for (std::size_t layer = 0; layer < layers->size(); ++layer) {
-    x = call_block(layers->ptr<LlamaBlockImpl>(layer), x, rotation);
+  if (config.is_gemma) {
+    // Gemma rounds the factor to the dtype.
+    x = x * at::scalar_tensor(std::sqrt(static_cast<float>(config.hidden_size)), x.dtype());
+  }
+  const auto rotation = [&, positions = packing.positions_of(tokens)](const RopeConfig& rope) {
+    const at::Tensor in_float = rotation_for(positions, rope, config.head_dim);
+    return fused ? in_float : in_float.to(x.dtype());
+  };
+  const Positions full{rotation(config.rope), packing.lengths, std::nullopt};
+  const Positions sliding{config.sliding_rope ? rotation(*config.sliding_rope) : full.rotation,
+                          packing.lengths, config.sliding_window};
+  for (std::int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
+    x = call_block(layers->ptr<LlamaBlockImpl>(layer), x,
+                   config.layer_slides(layer) ? sliding : full);
   }
   return norm(x);
 }

@@ -1,5 +1,6 @@
-// Llama as an ordinary libtorch module, with the tensor names and shapes of transformers'
-// LlamaForCausalLM. It knows nothing about sharding. With `fused` it uses Lockstep's operators.
+// Llama and its relatives as an ordinary libtorch module, with the tensor names and shapes that
+// transformers gives them. It knows nothing about sharding. With `fused` it uses Lockstep's
+// operators.
 #pragma once
 
 #include <torch/nn/module.h>
@@ -10,25 +11,34 @@
 #include <cstdint>
 #include <functional>
 
+#include <vector>
+#include "lockstep/examples/transformer/model/packing.h"
 #include "lockstep/examples/transformer/model/projection.h"
 #include "lockstep/tools/transformer/llama_config.h"  // IWYU pragma: export
 
 namespace transformer {
 
 struct RmsNormImpl : torch::nn::Module {
-  RmsNormImpl(const LlamaConfig& config, bool fused);
+  RmsNormImpl(std::int64_t width, const LlamaConfig& config, bool fused);
   at::Tensor forward(const at::Tensor& x);
 
   bool fused;
+  bool adds_one;  ///< To its weight.
   double eps;
   at::Tensor weight;
 };
 TORCH_MODULE(RmsNorm);
 
-/// `rotation` is [2, length, head_dim / 2]: the cosines and sines of RoPE's angles.
+/// Where a layer's tokens stand.
+struct Positions {
+  at::Tensor rotation;                ///< As rotation_for() gives it.
+  std::vector<std::int64_t> lengths;  ///< As in Packing.
+  std::optional<std::int64_t> window;
+};
+
 struct LlamaAttentionImpl : torch::nn::Module {
   LlamaAttentionImpl(const LlamaConfig& config, bool fused);
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& rotation);
+  at::Tensor forward(const at::Tensor& x, const Positions& positions);
 
   LlamaConfig config;
   bool fused;
@@ -36,6 +46,9 @@ struct LlamaAttentionImpl : torch::nn::Module {
   Projection k_proj;
   Projection v_proj;
   Projection o_proj;
+  /// Empty, unless the family normalises heads.
+  RmsNorm q_norm = nullptr;
+  RmsNorm k_norm = nullptr;
 };
 TORCH_MODULE(LlamaAttention);
 
@@ -44,6 +57,7 @@ struct LlamaMlpImpl : torch::nn::Module {
   at::Tensor forward(const at::Tensor& x);
 
   bool fused;
+  bool uses_gelu;
   Projection gate_proj;
   Projection up_proj;
   Projection down_proj;
@@ -52,19 +66,22 @@ TORCH_MODULE(LlamaMlp);
 
 struct LlamaBlockImpl : torch::nn::Module {
   LlamaBlockImpl(const LlamaConfig& config, bool fused);
-  at::Tensor forward(const at::Tensor& x, const at::Tensor& rotation);
+  at::Tensor forward(const at::Tensor& x, const Positions& positions);
 
   LlamaAttention self_attn;
   LlamaMlp mlp;
   RmsNorm input_layernorm;
   RmsNorm post_attention_layernorm;
+  /// Gemma's. With these, the one above is of attention's result, and not of the MLP's input.
+  RmsNorm pre_feedforward_layernorm = nullptr;
+  RmsNorm post_feedforward_layernorm = nullptr;
 };
 TORCH_MODULE(LlamaBlock);
 
 /// Everything but the output head.
 struct LlamaBackboneImpl : torch::nn::Module {
   LlamaBackboneImpl(const LlamaConfig& config, bool fused);
-  at::Tensor forward(const at::Tensor& tokens);
+  at::Tensor forward(const at::Tensor& tokens, const Packing& packing);
 
   LlamaConfig config;
   bool fused;
@@ -72,14 +89,16 @@ struct LlamaBackboneImpl : torch::nn::Module {
   torch::nn::ModuleList layers;
   RmsNorm norm;
   /// How forward() runs each block. Replace it to wrap the blocks, as in activation checkpointing.
-  std::function<at::Tensor(LlamaBlock, const at::Tensor&, const at::Tensor&)> call_block;
+  std::function<at::Tensor(LlamaBlock, const at::Tensor&, const Positions&)> call_block;
 };
 TORCH_MODULE(LlamaBackbone);
 
 struct LlamaImpl : torch::nn::Module {
   LlamaImpl(const LlamaConfig& config, bool fused);
   /// From [batch, length] token ids to what the head multiplies.
-  at::Tensor backbone(const at::Tensor& tokens) { return model(tokens); }
+  at::Tensor backbone(const at::Tensor& tokens, const Packing& packing) {
+    return model(tokens, packing);
+  }
   /// The head's weight, [vocab_size, hidden_size].
   const at::Tensor& head() const { return lm_head ? lm_head->weight : model->embed_tokens->weight; }
 

@@ -10,17 +10,13 @@ namespace transformer {
 /// Random values around zero, from libtorch's generator.
 at::Tensor normal_matrix(std::int64_t rows, std::int64_t columns, double weight_std);
 
-/// A linear layer that can take a LoRA adapter.
+/// A linear layer, with its weight in either order.
 struct ProjectionImpl : torch::nn::Module {
   /// GPT-2 stores weights as [inputs, outputs], and Llama as [outputs, inputs].
   enum class Order : std::uint8_t { kInputsFirst, kOutputsFirst };
 
   ProjectionImpl(std::int64_t inputs, std::int64_t outputs, double weight_std, Order order,
                  bool has_bias);
-  /// From now on the layer also adds x A B, where A is [inputs, rank] and B starts at zero.
-  void add_lora(std::int64_t rank);
-  /// Moves A B into the weight, and sets B to zero.
-  void merge_lora();
   /// Takes [batch, length, inputs].
   at::Tensor forward(const at::Tensor& x);
 
@@ -30,13 +26,7 @@ struct ProjectionImpl : torch::nn::Module {
   Order order;
   at::Tensor weight;
   at::Tensor bias;
-  at::Tensor lora_a;
-  at::Tensor lora_b;
 };
 TORCH_MODULE(Projection);
-
-/// Freezes `model`, and gives each projection within `blocks` an adapter to train.
-void add_lora(torch::nn::Module& model, const torch::nn::Module& blocks, std::int64_t rank);
-void merge_lora(const torch::nn::Module& model);
 
 }  // namespace transformer

@@ -16,7 +16,7 @@ std::optional<std::string> name_in_model(const ModelConfig& config, const std::s
   if (const auto* llama = std::get_if<LlamaConfig>(&config.architecture)) {
     if (stored.ends_with("rotary_emb.inv_freq")) return std::nullopt;
     if (stored == kHead) return llama->tie_word_embeddings ? "model.embed_tokens.weight" : kHead;
-    return under("model.", stored);
+    return stored.starts_with("lm_head.") ? stored : under("model.", stored);
   }
   if (stored.ends_with(".attn.bias") || stored.ends_with(".attn.masked_bias")) return std::nullopt;
   return stored == kHead ? "transformer.wte.weight" : under("transformer.", stored);

@@ -1,15 +1,12 @@
 #include "lockstep/examples/transformer/run/checkpoints.h"
 
-#include <algorithm>
-#include <cerrno>
-#include <cstring>
-#include <fstream>
 #include <iostream>
-#include <sstream>
-#include <system_error>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "lockstep/examples/transformer/precision.h"
+#include "lockstep/examples/transformer/run/tokenizer_files.h"
+#include "lockstep/fsdp/checkpoint/weights.h"
 #include "lockstep/fsdp/optim/optimizer.h"
 #include "lockstep/tools/transformer/fail.h"
 
@@ -18,27 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// What transformers keeps beside a model's weights, other than its config.json.
-constexpr const char* kTokenizerFiles[] = {"added_tokens.json",
-                                           "chat_template.jinja",
-                                           "chat_template.json",
-                                           "generation_config.json",
-                                           "merges.txt",
-                                           "special_tokens_map.json",
-                                           "tokenizer.json",
-                                           "tokenizer.model",
-                                           "tokenizer_config.json",
-                                           "vocab.json",
-                                           "vocab.txt"};
-
 }  // namespace
-
-bool has_tokenizer(const fs::path& folder) {
-  return std::ranges::any_of(kTokenizerFiles, [&](std::string_view name) {
-    std::error_code error;
-    return name != "generation_config.json" && fs::exists(folder / name, error);
-  });
-}
 
 Checkpoints::Checkpoints(const TrainOptions& options, const Inputs& inputs,
                          const std::optional<OutputFolder>& output, LanguageModel& model,
@@ -49,18 +26,22 @@ Checkpoints::Checkpoints(const TrainOptions& options, const Inputs& inputs,
       output_(output),
       model_(model),
       position_(std::move(position)),
-      checkpointer_(model.sharded().world()) {
+      checkpointer_(model.sharded().world()),
+      base_folder_(base_folder_of(inputs.config, std::nullopt)) {
   checkpointer_.add("model", model.sharded());
   checkpointer_.add("optimizer", optimizer);
   checkpointer_.add("scaler", scaler);
   checkpointer_.add_shared(
       RunRecord::kName, [this] { return record().text(); },
       [this](const std::string& text) { loaded_ = RunRecord::parse(text); });
-  checkpointer_.add_file("config.json", inputs.config.json);
+  // Another dtype would have transformers round the masters.
+  checkpointer_.add_file("config.json", inputs.config.json("float32"));
   if (inputs.config.folder) add_tokenizer_files(*inputs.config.folder);
 }
 
 const Checkpoints::Resumed& Checkpoints::resume(const ResumePoint& point) {
+  base_folder_ = base_folder_of(inputs_.config, point);
+  if (!point.record.has_frozen) model_.load_pretrained(inputs_.config);
   for (const fs::path& folder : point.checkpoints) {
     try {
       checkpointer_.load(folder,
@@ -76,7 +57,8 @@ const Checkpoints::Resumed& Checkpoints::resume(const ResumePoint& point) {
       throw;
     } catch (const lockstep::Error& error) {
       fail(error.what_without_backtrace(),
-           "\n--resume needs the --model, --lora_rank and --optimizer of the run");
+           "\n--resume needs the --model, --lora_rank and --optimizer of the run, and its other "
+           "--lora flags");
     }
     resumed_ = {folder, loaded_};
     break;
@@ -100,9 +82,18 @@ fs::path Checkpoints::save_merged(bool has_trained) {
     save_step();
     wait();
   }
-  model_.merge_lora();
+
   is_merged_ = true;
   return save(last, {});
+}
+
+void Checkpoints::export_model() {
+  const Precision precision = options_.checkpoints.export_precision;
+  const c10::ScalarType dtype = choose_dtype(precision, model_.sharded().world());
+  lockstep::ExportOptions options;
+  options.dtype(dtype).files(tokenizer_files_).files()["config.json"] =
+      inputs_.config.json(c10::getDtypeNames(dtype).first);
+  lockstep::export_weights(model_.sharded(), options_.checkpoints.export_folder, options);
 }
 
 RunRecord Checkpoints::record() const {
@@ -118,18 +109,15 @@ RunRecord Checkpoints::record() const {
     record.base = resumed_->record.base;
   }
   record.is_merged = is_merged_;
+  record.base_folder = base_folder_;
+  record.has_frozen = is_merged_ || options_.checkpoints.save_frozen;
   return record;
 }
 
 void Checkpoints::add_tokenizer_files(const fs::path& folder) {
-  for (const char* name : kTokenizerFiles) {
-    if (std::error_code error; !output_ || !fs::exists(folder / name, error)) continue;
-    const std::ifstream file(folder / name, std::ios::binary);
-    if (!file) fail("cannot read '", (folder / name).string(), "': ", std::strerror(errno));
-    std::ostringstream bytes;
-    bytes << file.rdbuf();
-    checkpointer_.add_file(name, std::move(bytes).str());
-  }
+  if (!output_ && options_.checkpoints.export_folder.empty()) return;
+  tokenizer_files_ = read_tokenizer_files(folder);
+  for (const auto& [name, bytes] : tokenizer_files_) checkpointer_.add_file(name, bytes);
 }
 
 fs::path Checkpoints::save_in_series(const std::string& series, std::optional<int> keep_last) {
@@ -160,10 +148,7 @@ bool Checkpoints::finish_background_save() {
 fs::path Checkpoints::save(const fs::path& folder, lockstep::SaveOptions options) {
   // This save may yet succeed, and make up for one that failed.
   if (!finish_background_save()) options.background(false);
-  // transformers knows no adapters of ours, and would open the untrained base without a word.
-  if (options_.model_options.lora_rank > 0) {
-    options.hidden_tensors(is_merged_ ? model_.adapter_names() : model_.parameter_names());
-  }
+  options.merge_lora(is_merged_).frozen_weights(is_merged_ || options_.checkpoints.save_frozen);
   // A resumed run may come to a step again.
   checkpointer_.save(folder, options.replace(resumed_.has_value()));
   return folder;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <string>
 
+#include <map>
 #include "lockstep/examples/transformer/inputs.h"
 #include "lockstep/examples/transformer/language_model.h"
 #include "lockstep/examples/transformer/options.h"
@@ -15,9 +16,6 @@
 #include "lockstep/fsdp/checkpoint/checkpointer.h"
 
 namespace transformer {
-
-/// Whether a model's folder has what turns text into its tokens.
-bool has_tokenizer(const std::filesystem::path& folder);
 
 /// A run's checkpoints. Every call is collective.
 class Checkpoints {
@@ -43,8 +41,9 @@ class Checkpoints {
   std::filesystem::path save_step();
   std::filesystem::path autosave();
   std::filesystem::path save_final();
-  /// Folds the adapters in, once the state before that is safe.
+  /// With the adapters folded in, once the state before that is safe.
   std::filesystem::path save_merged(bool has_trained);
+  void export_model();
   /// Returns once all that was saved is on disk.
   void wait() { checkpointer_.wait(); }
 
@@ -62,6 +61,8 @@ class Checkpoints {
   LanguageModel& model_;
   std::function<RunPosition()> position_;
   lockstep::Checkpointer checkpointer_;
+  std::string base_folder_;
+  std::map<std::string, std::string> tokenizer_files_;
   RunRecord loaded_;
   std::optional<Resumed> resumed_;
   bool is_merged_ = false;

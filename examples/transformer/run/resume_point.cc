@@ -35,7 +35,10 @@ std::vector<std::string> survey(const fs::path& resume, const fs::path& output) 
       // Its optimizer's state is that of the adapters before they were merged.
       const auto unmerged =
           std::ranges::find(checkpoints, resume / absl::StrCat("step-", record.position.step));
-      if (record.is_merged && unmerged != checkpoints.end()) std::swap(newest, *unmerged);
+      if (record.is_merged && unmerged != checkpoints.end()) {
+        std::swap(newest, *unmerged);
+        record = RunRecord::read(newest);
+      }
       std::vector<std::string> found = {record.text(), newest};
       found.insert(found.end(), checkpoints.begin(), checkpoints.end());
       return found;
@@ -52,6 +55,7 @@ std::vector<std::string> survey(const fs::path& resume, const fs::path& output) 
 RunFlags ResumePoint::flags() const {
   RunFlags flags = record.flags;
   flags["model"] = newest.has_parent_path() ? newest : "." / newest;  // Not a preset's name.
+  if (!record.has_frozen) flags["model"] = record.base_folder;
   return flags;
 }
 
@@ -77,6 +81,12 @@ bool is_same_place(const fs::path& a, const fs::path& b) {
   return fs::equivalent(a, b, error) || (spelled_out(a) == spelled_out(b) && !error);
 }
 
+std::string base_folder_of(const ModelConfig& config, const std::optional<ResumePoint>& point) {
+  if (!config.folder) return "";
+  return point && point->includes(*config.folder) ? point->record.base_folder
+                                                  : fs::absolute(*config.folder).string();
+}
+
 bool has_same_data(const RunRecord& record, const Loader& training) {
   return record.data_content ? record.data_content == training.content()
                              : record.data_order == training.fingerprint();
@@ -100,7 +110,8 @@ void check_can_resume(const ResumePoint& point, const RunRecord& record,
       (record.data_order != inputs.training.fingerprint() ||
        !has_same_data(record, inputs.training))) {
     fail(run,
-         " stopped within an epoch of other data: it needs the same files, --seq_len, --deal, "
+         " stopped within an epoch of other data: it needs the same files, --seq_len, --pack, "
+         "--deal, "
          "--shuffle and --seed. To train its weights on new data, give it to --model instead");
   }
 }

@@ -18,7 +18,8 @@ struct ResumePoint {
   std::filesystem::path newest;
   RunRecord record;
 
-  /// For the flags that the command line leaves out. The model is the checkpoint's own.
+  /// For the flags that the command line leaves out. The model is the checkpoint's own, if it has
+  /// all of it.
   RunFlags flags() const;
   /// Whether `folder` is one of the run's checkpoints.
   bool includes(const std::filesystem::path& folder) const;
@@ -31,6 +32,9 @@ std::optional<ResumePoint> find_resume_point(const lockstep::World& world,
 
 /// Whether they name one folder, which need not exist.
 bool is_same_place(const std::filesystem::path& a, const std::filesystem::path& b);
+
+/// Where the weights that the run began with are, or nothing.
+std::string base_folder_of(const ModelConfig& config, const std::optional<ResumePoint>& point);
 
 bool has_same_data(const RunRecord& record, const Loader& training);
 

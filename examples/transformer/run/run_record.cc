@@ -13,7 +13,9 @@ RunRecord RunRecord::parse(const std::string& text) {
                    .data_order = json.at("data"),
                    .model = json.at("model"),
                    .flags = json.value("flags", RunFlags()),
-                   .is_merged = json.value("merged", false)};
+                   .is_merged = json.value("merged", false),
+                   .has_frozen = json.value("frozen", true)};
+  absl::CUnescape(json.value("base_folder", ""), &record.base_folder);
   if (json.contains("content")) record.data_content = json["content"].get<std::uint64_t>();
   if (json.contains("base")) record.base = json["base"].get<std::uint64_t>();
   for (auto& [name, value] : record.flags) absl::CUnescape(std::string(value), &value);
@@ -32,10 +34,12 @@ std::string RunRecord::text() const {
                          {"taken", position.data.taken},
                          {"data", data_order},
                          {"model", model},
-                         {"merged", is_merged}};
+                         {"merged", is_merged},
+                         {"frozen", has_frozen}};
   if (data_content) json["content"] = *data_content;
   if (base) json["base"] = *base;
   // A path need not be UTF-8, as JSON must.
+  json["base_folder"] = absl::CEscape(base_folder);
   for (const auto& [name, value] : flags) json["flags"][name] = absl::CEscape(value);
   return json.dump();
 }

@@ -34,6 +34,9 @@ struct RunRecord {
   std::optional<std::uint64_t> base{};  ///< Also in a run that started afresh.
   RunFlags flags{};
   bool is_merged = false;
+  /// These are missing before version 3.
+  std::string base_folder{};  ///< Absolute.
+  bool has_frozen = true;     ///< Without, the base is needed.
 };
 
 }  // namespace transformer

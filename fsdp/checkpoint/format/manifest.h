@@ -12,7 +12,7 @@
 
 namespace lockstep::internal {
 
-inline constexpr int kFormatVersion = 2;
+inline constexpr int kFormatVersion = 3;
 inline constexpr char kStateFolder[] = "training";
 inline constexpr char kManifestName[] = "training/manifest.json";
 inline constexpr std::int64_t kChecksumBlockBytes = 4 << 20;

@@ -189,6 +189,17 @@ void publish_draft(const fs::path& path, bool is_finite) {
   if (is_taken(replaced)) discard(replaced);
 }
 
+void publish_export(const fs::path& path, bool is_finite) {
+  if (!is_finite)
+    throw Error(absl::StrCat("cannot save to '", path.string(),
+                             "': some weights are not finite in that dtype"));
+  const fs::path draft = draft_of(path);
+  remove_path(draft / kStateFolder);
+  sync_folder(draft);
+  rename_path(draft, path);
+  sync_folder(path.parent_path());
+}
+
 void prune_series(const fs::path& path, int keep) {
   int kept = 0;
   int kept_finite = 0;

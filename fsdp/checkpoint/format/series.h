@@ -31,6 +31,8 @@ void remove_draft(const std::filesystem::path& path);
 void clear_leftovers(const std::filesystem::path& path);
 // Gives the draft its name, durably. One that is not finite cannot replace one that is.
 void publish_draft(const std::filesystem::path& path, bool is_finite);
+// The same, for a draft that is to be no checkpoint. It must be finite.
+void publish_export(const std::filesystem::path& path, bool is_finite);
 // Removes all but the newest `keep` of the series. One that is visibly damaged does not count, and
 // one that is not finite does not count against those that are.
 void prune_series(const std::filesystem::path& path, int keep);

@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "lockstep/fsdp/checkpoint/format/peft.h"
 #include "lockstep/fsdp/checkpoint/loading/shard_reader.h"
 #include "lockstep/fsdp/transfer/redistribute.h"
 #include "lockstep/offload/memory.h"
@@ -26,7 +27,8 @@ std::string list(const char* kind, const std::vector<std::string>& names) {
 
 }  // namespace
 
-ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOptions& options)
+ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOptions& options,
+                     MayLack may_lack)
     : model_(model), store_(store) {
   model.shards.check_changeable();
   model.module.require_same_tensors();
@@ -38,20 +40,25 @@ ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOp
 
   std::map<const c10::TensorImpl*, Pair> filled;
   for (const auto& [stored_name, source] : store.tensors()) {
+    const bool is_pefts = model.context.settings.lora && !targets.contains(stored_name);
+    const std::string plain_name = is_pefts ? from_peft_name(stored_name) : stored_name;
     const std::optional<std::string> name =
-        options.rename() ? options.rename()(stored_name) : stored_name;
+        options.rename() ? options.rename()(plain_name) : plain_name;
     if (!name) continue;
     const auto target = targets.find(*name);
     if (target == targets.end()) {
       report_.unexpected.push_back(*name);
       continue;
     }
-    const Pair pair{target->second, &source, options.transpose() && options.transpose()(*name)};
+    const Pair pair{target->second, &source,
+                    (is_pefts && is_peft_matrix(stored_name)) ||
+                        (options.transpose() && options.transpose()(*name))};
     const std::optional<int> index = layout.find(pair.target);
     require_fit(
         source,
         index ? at::IntArrayRef(layout.parameters[*index].whole_shape) : pair.target.sizes(),
         pair.target.scalar_type(), pair.transposed);
+    fills_adapters_ |= index && layout.parameters[*index].is_adapter;
     const auto [first, is_new] = filled.emplace(pair.target.unsafeGetTensorImpl(), pair);
     if (is_new) {
       pairs_.push_back(pair);
@@ -60,7 +67,8 @@ ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOp
     }
   }
   for (const NamedTensor& named : names) {
-    if (filled.emplace(named.tensor.unsafeGetTensorImpl(), Pair()).second) {
+    if (filled.emplace(named.tensor.unsafeGetTensorImpl(), Pair()).second &&
+        !is_excused(named.tensor, may_lack)) {
       report_.missing.push_back(named.name);
     }
   }
@@ -69,6 +77,15 @@ ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOp
                              list("Missing", report_.missing),
                              list("Unexpected", report_.unexpected)));
   }
+}
+
+bool ModelLoad::is_excused(const at::Tensor& missing, MayLack may_lack) const {
+  const Layout& layout = model_.context.layout;
+  const std::optional<int> index = layout.find(missing);
+  if (!index) return may_lack == MayLack::kFrozenAndLocal;
+  if (may_lack == MayLack::kAllAdapters)
+    return layout.parameters[*index].is_adapter && !fills_adapters_;
+  return may_lack != MayLack::kNothing && layout.is_frozen(*index);
 }
 
 void ModelLoad::check_ties() const {

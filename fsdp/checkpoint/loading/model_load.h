@@ -3,6 +3,7 @@
 #include <string>
 #include <vector>
 
+#include <cstdint>
 #include "lockstep/fsdp/checkpoint/loading/tensor_store.h"
 #include "lockstep/fsdp/checkpoint/weights.h"
 #include "lockstep/fsdp/engine/model_state.h"
@@ -12,8 +13,20 @@ namespace lockstep::internal {
 // The loading of one model, in two stages, so that all that can be refused is before any change.
 class ModelLoad {
  public:
-  // Pairs stored tensors with the model's. Throws if they do not fit. Not collective.
-  ModelLoad(ModelState& model, const TensorStore& store, const WeightOptions& options);
+  // What does not count as missing.
+  enum class MayLack : std::uint8_t {
+    kNothing,
+    kAllAdapters,  // But not just some of them.
+    kFrozen,
+    kFrozenAndLocal,
+  };
+
+  // Pairs stored tensors with the model's, also under PEFT's names. Throws if they do not fit. Not
+  // collective.
+  ModelLoad(ModelState& model, const TensorStore& store, const WeightOptions& options,
+            MayLack may_lack);
+
+  bool fills_adapters() const { return fills_adapters_; }
 
   const WeightReport& report() const { return report_; }
   // Throws if a tied tensor is stored twice with different values, in this rank's share of it.
@@ -28,6 +41,7 @@ class ModelLoad {
     bool transposed;
   };
 
+  bool is_excused(const at::Tensor& missing, MayLack may_lack) const;
   // Collective.
   at::Tensor read_on_every_rank(const Pair& pair) const;
 
@@ -36,6 +50,7 @@ class ModelLoad {
   std::vector<Pair> pairs_;
   std::vector<std::pair<Pair, Pair>> ties_;
   WeightReport report_;
+  bool fills_adapters_ = false;
 };
 
 }  // namespace lockstep::internal

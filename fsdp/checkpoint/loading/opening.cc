@@ -84,11 +84,15 @@ void check_files(Runtime& runtime, const fs::path& folder, const Manifest& manif
 
 Listing check_and_list(Runtime& runtime, const fs::path& folder, const Manifest& manifest) {
   check_files(runtime, folder, manifest, [](const fs::path& /*file*/) { return true; });
+  return list_tensors(runtime, tensor_files_of(folder, manifest));
+}
+
+std::vector<fs::path> tensor_files_of(const fs::path& folder, const Manifest& manifest) {
   std::vector<fs::path> files;
   for (const auto& [name, record] : manifest.files) {
     if (name.ends_with(".safetensors")) files.push_back(folder / name);
   }
-  return list_tensors(runtime, files);
+  return files;
 }
 
 }  // namespace lockstep::internal

@@ -29,4 +29,8 @@ void check_files(Runtime& runtime, const std::filesystem::path& folder, const Ma
 Listing check_and_list(Runtime& runtime, const std::filesystem::path& folder,
                        const Manifest& manifest);
 
+// Not collective.
+std::vector<std::filesystem::path> tensor_files_of(const std::filesystem::path& folder,
+                                                   const Manifest& manifest);
+
 }  // namespace lockstep::internal

@@ -5,7 +5,9 @@
 #include <system_error>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/collectives/consensus.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
 #include "lockstep/fsdp/checkpoint/format/series.h"
 #include "lockstep/fsdp/checkpoint/saving/paced_write.h"
@@ -36,15 +38,21 @@ void write_whole(const fs::path& path, std::string_view bytes) {
 
 }  // namespace
 
-Draft::Draft(fs::path path, std::optional<File> lock, SaveOptions options, int rank, int ranks,
-             const Monitor& monitor)
-    : path_(std::move(path)),
+Draft::Draft(Runtime& runtime, const fs::path& path, SaveOptions options, Kind kind)
+    // "run/step-1/" names the same folder as "run/step-1".
+    : path_(path.has_filename() ? path : path.parent_path()),
       folder_(draft_of(path_)),
-      lock_(std::move(lock)),
       options_(std::move(options)),
-      rank_(rank),
-      ranks_(ranks),
-      monitor_(monitor) {}
+      kind_(kind),
+      rank_(runtime.rank()),
+      ranks_(runtime.size()),
+      monitor_(runtime.monitor()) {
+  all_or_none(runtime, [&] {
+    if (rank_ != 0) return;
+    if (options_.keep_last()) clear_leftovers(path_);
+    lock_ = start_draft(path_, options_.replace());
+  });
+}
 
 Draft::~Draft() { abandoned_ = true; }
 
@@ -68,6 +76,13 @@ void Draft::close() {
     write_receipt();
   });
   if (rank_ == 0) publishing_ = std::async(policy, [this] { publish(); });
+}
+
+void Draft::finish(Runtime& runtime) {
+  absl::Cleanup on_failure = [&] { abandon(); };
+  all_or_none(runtime, [&] { await_files(); });
+  all_or_none(runtime, [&] { await_publication(/*all_written=*/true); });
+  std::move(on_failure).Cancel();
 }
 
 void Draft::await_files() { writing_.get(); }
@@ -135,6 +150,10 @@ Manifest Draft::collect_receipts() const {
 void Draft::publish() {
   Manifest manifest = collect_receipts();
   for (const auto& [name, record] : manifest.files) check_size(folder_ / name, record);
+  if (kind_ == Kind::kExport) {
+    publish_export(path_, manifest.is_finite);
+    return;
+  }
   for (const FoundCheckpoint& other : checkpoints_in(path_.parent_path())) {
     manifest.serial = std::max(manifest.serial, other.serial.value_or(0));
   }

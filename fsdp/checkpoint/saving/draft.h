@@ -13,7 +13,8 @@
 #include <utility>
 #include <vector>
 
-#include "lockstep/collectives/control/monitor.h"
+#include <cstdint>
+#include "lockstep/collectives/runtime.h"
 #include "lockstep/fsdp/checkpoint/checkpointer.h"
 #include "lockstep/fsdp/checkpoint/format/manifest.h"
 
@@ -22,9 +23,11 @@ namespace lockstep::internal {
 // One rank's part.
 class Draft {
  public:
-  // `lock` is what start_draft() gave rank 0.
-  Draft(std::filesystem::path path, std::optional<File> lock, SaveOptions options, int rank,
-        int ranks, const Monitor& monitor);
+  // An export has no manifest in the end, and so is no checkpoint.
+  enum class Kind : std::uint8_t { kCheckpoint, kExport };
+
+  // Collective, within recoverable().
+  Draft(Runtime& runtime, const std::filesystem::path& path, SaveOptions options, Kind kind);
   Draft(const Draft&) = delete;
   Draft& operator=(const Draft&) = delete;
   ~Draft();
@@ -37,6 +40,8 @@ class Draft {
   // There are no more pieces.
   void close();
 
+  // Collective, within recoverable(). Does the next two, and abandons the draft if either fails.
+  void finish(Runtime& runtime);
   // Throws if this rank's files could not be written.
   void await_files();
   // Throws if the folder could not be published. With `all_written`, every rank has got through
@@ -55,6 +60,7 @@ class Draft {
   std::filesystem::path folder_;
   std::optional<File> lock_;
   SaveOptions options_;
+  Kind kind_;
   int rank_;
   int ranks_;
   const Monitor& monitor_;

@@ -44,8 +44,9 @@ Hands deal(const std::vector<ShardedEntry>& entries, bool weights, int ranks) {
     hands[lightest - loads.begin()].push_back(entry);
   }
   for (auto& hand : hands) {
-    std::ranges::stable_sort(hand, std::greater(),
-                             [](const auto* entry) { return entry->owned.element_size(); });
+    std::ranges::stable_sort(hand, std::greater(), [](const auto* entry) {
+      return c10::elementSize(entry->info().dtype);
+    });
   }
   return hands;
 }
@@ -97,19 +98,22 @@ at::Tensor send_to_writers(Runtime& runtime, const std::vector<const Piece*>& wa
   return mine;
 }
 
+// Puts `whole` into the order in which it must follow the hand.
+at::Tensor header_of(const std::vector<const ShardedEntry*>& hand, std::vector<WholeEntry>& whole) {
+  std::ranges::stable_sort(whole, std::greater(),
+                           [](const WholeEntry& entry) { return entry.values.element_size(); });
+  std::vector<TensorInfo> tensors;
+  for (const ShardedEntry* entry : hand) tensors.push_back(entry->info());
+  for (const auto& [name, values, is_weight] : whole)
+    tensors.push_back({name, values.scalar_type(), values.sizes().vec()});
+  return tensor_of_bytes(safetensors_header(tensors));
+}
+
 // Collective. Writes this rank's file of one kind: its hand, and then `whole`.
 void write_file(Runtime& runtime, const Hands& hands, std::vector<WholeEntry> whole,
                 const std::string& file, Draft& draft) {
-  std::ranges::stable_sort(whole, std::greater(),
-                           [](const WholeEntry& entry) { return entry.values.element_size(); });
   all_or_none(runtime, [&] {
-    if (file.empty()) return;
-    std::vector<TensorInfo> tensors;
-    for (const ShardedEntry* entry : hands[runtime.rank()]) tensors.push_back(entry->info());
-    for (const auto& [name, values, is_weight] : whole) {
-      tensors.push_back({name, values.scalar_type(), values.sizes().vec()});
-    }
-    draft.append(file, tensor_of_bytes(safetensors_header(tensors)));
+    if (!file.empty()) draft.append(file, header_of(hands[runtime.rank()], whole));
   });
 
   std::vector<std::vector<Piece>> pieces;
@@ -123,6 +127,9 @@ void write_file(Runtime& runtime, const Hands& hands, std::vector<WholeEntry> wh
     at::Tensor piece = send_to_writers(runtime, wanted);
     report_progress();
     if (wanted[runtime.rank()] == nullptr) continue;
+    const auto& [entry, range] = *wanted[runtime.rank()];
+    if (entry->change) piece = entry->change(piece, range);
+    piece = piece.to(entry->info().dtype);
     if (!is_finite(piece)) draft.note_not_finite();
     draft.append(file, std::move(piece));
   }
@@ -176,8 +183,7 @@ void copy_to_host(std::vector<WholeEntry>& entries) {
 
 }  // namespace
 
-void write_contents(Runtime& runtime, Contents contents, int source,
-                    const std::map<std::string, std::string>& files, Draft& draft) {
+void write_contents(Runtime& runtime, Contents contents, int source, Draft& draft) {
   // With all hidden, there is no file that transformers could take for a model.
   const bool has_weights = std::ranges::any_of(contents.sharded, &ShardedEntry::is_weight) ||
                            std::ranges::any_of(contents.shared, &WholeEntry::is_weight);
@@ -196,13 +202,24 @@ void write_contents(Runtime& runtime, Contents contents, int source,
   const Hands hands = deal(contents.sharded, /*weights=*/true, runtime.size());
   const std::vector<std::string> names = weight_files(hands, source, has_weights);
   write_file(runtime, hands, weights, names[runtime.rank()], draft);
-  write_file(runtime, deal(contents.sharded, /*weights=*/false, runtime.size()), std::move(state),
-             absl::StrCat(kStateFolder, "/rank-", runtime.rank(), ".safetensors"), draft);
+  if (contents.has_training_state) {
+    write_file(runtime, deal(contents.sharded, /*weights=*/false, runtime.size()), std::move(state),
+               absl::StrCat(kStateFolder, "/rank-", runtime.rank(), ".safetensors"), draft);
+  }
+  all_or_none(runtime, [&] {
+    for (auto& [file, entries] : contents.tensor_files) {
+      draft.append(file, header_of({}, entries));
+      for (WholeEntry& entry : entries) {
+        if (!is_finite(entry.values)) draft.note_not_finite();
+        draft.append(file, std::move(entry.values));
+      }
+    }
+  });
   if (!contents.is_source) return;
   if (has_weights && names[source] != kWeightsName) {
     draft.append(kIndexName, tensor_of_bytes(index_of(hands, names, source, weights)));
   }
-  for (const auto& [name, bytes] : files) draft.append(name, tensor_of_bytes(bytes));
+  for (const auto& [name, bytes] : contents.files) draft.append(name, tensor_of_bytes(bytes));
 }
 
 }  // namespace lockstep::internal

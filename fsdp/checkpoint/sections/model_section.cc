@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "lockstep/fsdp/checkpoint/loading/model_load.h"
+#include "lockstep/fsdp/checkpoint/sections/adapters.h"
 
 namespace lockstep::internal {
 namespace {
@@ -39,6 +40,7 @@ void collect_model(const std::string& name, ModelState& model, bool is_first, Co
     contents.sharded.push_back(
         {prefix + layout.parameters[i].name, is_first, &model.context, i, layout.shard_of(i)});
   }
+  note_lora_scale(model.context, prefix, contents);
   if (is_first) contents.shared.push_back({kFirstModel, tensor_of_bytes(name)});
 }
 
@@ -65,7 +67,11 @@ Section::Restore prepare_model(const std::string& name, ModelState& model,
                            [&](const auto& item) { return own_name(item.first).has_value(); })) {
     throw Error(absl::StrCat("'", store.path().string(), "' holds no model named '", name, "'"));
   }
-  const ModelLoad loading(model, store, WeightOptions().rename(own_name));
+  const bool needs_base = prefix.empty() && lacks_frozen(store);
+  const ModelLoad loading(model, store, WeightOptions().rename(own_name),
+                          needs_base ? ModelLoad::MayLack::kFrozen : ModelLoad::MayLack::kNothing);
+  require_same_lora_scale(model.context, prefix, store);
+  if (needs_base) require_same_frozen(model.context, store);
 
   std::vector<std::pair<at::Tensor, const StoredTensor*>> own;
   for (const NamedTensor& local : model.local_tensors.list()) {

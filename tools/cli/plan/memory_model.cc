@@ -41,11 +41,13 @@ void measure(const transformer::LlamaConfig& config, double rank, ModelSize& siz
   const double keys = real(config.num_key_value_heads * config.head_dim);
   size.layers = real(config.num_hidden_layers);
   size.root = ((config.tie_word_embeddings ? 1 : 2) * size.vocabulary * d) + d;
-  size.block = (2 * d * (queries + keys)) + (3 * d * inner) + (2 * d) +
-               (config.attention_bias ? queries + (2 * keys) + d : 0) +
+  size.block = (2 * d * (queries + keys)) + (3 * d * inner) + ((config.is_gemma ? 4 : 2) * d) +
+               (config.normalises_heads ? 2 * real(config.head_dim) : 0) +
+               (config.qkv_bias ? queries + (2 * keys) : 0) + (config.output_bias ? d : 0) +
                (config.mlp_bias ? (2 * inner) + d : 0);
   size.trainable_block = rank * ((7 * d) + (2 * (queries + keys)) + (3 * inner));
-  size.saved = (4 * d) + (2 * (queries + keys)) + (3 * inner);
+  size.saved = ((config.is_gemma ? 6 : 4) * d) +
+               ((config.normalises_heads ? 3 : 2) * (queries + keys)) + (3 * inner);
   size.widest = inner;
   size.dropping_heads = config.attention_dropout > 0 ? real(config.num_attention_heads) : 0;
 }

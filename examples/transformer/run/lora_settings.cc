@@ -1,0 +1,129 @@
+#include "lockstep/examples/transformer/run/lora_settings.h"
+
+#include <set>
+#include <string>
+#include <system_error>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "lockstep/examples/transformer/run/from_rank_zero.h"
+#include "lockstep/fsdp/checkpoint/checkpointer.h"
+#include "lockstep/fsdp/checkpoint/weights.h"
+#include "lockstep/tools/transformer/fail.h"
+
+namespace transformer {
+namespace {
+
+namespace fs = std::filesystem;
+using lockstep::LoraOptions;
+using Names = std::vector<std::string>;
+
+constexpr char kBf16Mark = 'b';
+constexpr char kFp16Mark = 'h';
+
+// The flags then say the same, for a resumed run to inherit.
+void adopt(const fs::path& folder, TrainOptions& options) {
+  const LoraOptions stored = lockstep::read_adapter_options(folder);
+  LoraOptions& lora = *options.model_options.lora;
+  const auto settle = [&](const char* flag, bool agrees, const std::string& value) {
+    if (options.given.contains(flag) && !agrees)
+      fail("the adapter in '", folder.string(), "' has --", flag, "=", value,
+           ". Leave the flag out");
+    options.flags[flag] = value;
+  };
+  const auto as_set = [](const Names& names) { return std::set(names.begin(), names.end()); };
+  settle("lora_rank", lora.rank() == stored.rank(), absl::StrCat(stored.rank()));
+  settle("lora_alpha", lora.alpha() == stored.alpha(), absl::StrFormat("%.17g", *stored.alpha()));
+  settle("lora_targets",
+         lora.targets().empty() || as_set(lora.targets()) == as_set(stored.targets()),
+         absl::StrJoin(stored.targets(), ","));
+  settle("lora_modules_to_save", lora.modules_to_save().size() == stored.modules_to_save().size(),
+         absl::StrJoin(stored.modules_to_save(), ","));
+  lora = stored;
+}
+
+void refuse_flags_that_need_lora(const TrainOptions& options) {
+  const LoraOptions& lora = *options.model_options.lora;
+  for (const auto& [flag, is_on] : {std::pair("merge_lora", options.checkpoints.merge_lora),
+                                    {"save_frozen=false", !options.checkpoints.save_frozen},
+                                    {"lora_alpha", lora.alpha().has_value()},
+                                    {"lora_targets", !lora.targets().empty()},
+                                    {"lora_modules_to_save", !lora.modules_to_save().empty()}}) {
+    if (is_on) fail("--", flag, " needs --lora_rank");
+  }
+}
+
+void check_base_will_remain(const ModelConfig& config,
+                            const std::optional<ResumePoint>& resume_point) {
+  if (!config.folder || (resume_point && (resume_point->includes(*config.folder) ||
+                                          resume_point->record.is_merged))) {
+    fail(
+        "--save_frozen=false needs a --model folder that has the frozen weights, and is none of "
+        "the run's checkpoints");
+  }
+}
+
+// Each name follows the mark of its dtype.
+Names list_half_precision(const fs::path& folder) {
+  Names marked;
+  try {
+    for (const auto& [name, dtype] : lockstep::stored_dtypes(folder)) {
+      if (dtype == at::kBFloat16 || dtype == at::kHalf)
+        marked.push_back((dtype == at::kHalf ? kFp16Mark : kBf16Mark) + name);
+    }
+  } catch (const lockstep::Error&) {  // NOLINT(bugprone-empty-catch)
+    // Loading will say what is wrong, or take an older checkpoint. Float can hold either.
+  }
+  return marked;
+}
+
+}  // namespace
+
+void settle_lora(TrainOptions& options, const ModelConfig& config,
+                 const std::optional<ResumePoint>& resume_point) {
+  std::optional<LoraOptions>& lora = options.model_options.lora;
+  if (!resume_point) {
+    if (!options.adapter.empty()) {
+      if (!config.folder) fail("--adapter needs the folder of its base model as --model");
+      adopt(options.adapter, options);
+    } else if (std::error_code error; config.folder && lockstep::is_checkpoint(*config.folder) &&
+                                      fs::exists(*config.folder / "adapter", error)) {
+      adopt(*config.folder / "adapter", options);
+    }
+  }
+  if (lora->rank() == 0) {
+    refuse_flags_that_need_lora(options);
+    lora.reset();
+    return;
+  }
+  if (lora->rank() > config.width())
+    fail("--lora_rank (", lora->rank(), ") must not exceed the model's width of ", config.width());
+  if (options.checkpoints.save && !options.checkpoints.save_frozen)
+    check_base_will_remain(config, resume_point);
+  const bool is_gpt2 = std::holds_alternative<Gpt2Config>(config.architecture);
+  if (lora->targets().empty()) {
+    lora->targets(is_gpt2 ? Names{"c_attn", "c_proj", "c_fc"}
+                          : Names{"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj",
+                                  "down_proj"});
+  }
+  lora->fan_in_fan_out(is_gpt2).labels(
+      {{"task_type", "CAUSAL_LM"},
+       {"base_model_name_or_path", base_folder_of(config, resume_point)}});
+}
+
+FrozenDtypes find_frozen_dtypes(const lockstep::World& world, const TrainOptions& options,
+                                const ModelConfig& config,
+                                const std::optional<ResumePoint>& resume_point) {
+  const std::optional<fs::path> source =
+      resume_point && resume_point->record.has_frozen ? resume_point->newest : config.folder;
+  if (!options.model_options.lora || !source) return {};
+  FrozenDtypes dtypes;
+  for (const std::string& marked :
+       from_rank_zero(world, [&] { return list_half_precision(*source); })) {
+    dtypes[marked.substr(1)] = marked.front() == kBf16Mark ? at::kBFloat16 : at::kHalf;
+  }
+  return dtypes;
+}
+
+}  // namespace transformer
