@@ -76,6 +76,7 @@ def with_progress(records: Iterator[Record], path: Path) -> Iterator[Record]:
 def convert(options: argparse.Namespace, encoder: Encoder, draft: Path) -> tuple[str, str]:
     """Writes draft.bin and its companions. Returns a summary, and the first sample."""
     inputs: list[Path] = options.inputs
+    ignored = METADATA.union(name.lower() for name in options.ignore)
     with (
         draft.with_suffix(".bin").open("wb") as tokens,
         draft.with_suffix(".mask").open("wb") as mask,
@@ -83,7 +84,7 @@ def convert(options: argparse.Namespace, encoder: Encoder, draft: Path) -> tuple
         writer = TokenWriter(tokens, mask, len(encoder.tokenizer))
         conversion = Conversion(encoder, writer, options.max_tokens)
         for path in inputs:
-            records = records_of(path, str(path), METADATA.union(options.ignore), draft.parent)
+            records = records_of(path, str(path), ignored, draft.parent)
             try:
                 for record in with_progress(records, path):
                     conversion.add(record)

@@ -149,6 +149,9 @@ def test_each_kind_of_file(marked):
     table.to_csv("indexed.csv.zst")
     table.to_csv("excel.CSV", sep=";", index=False, encoding="utf-8-sig", lineterminator="\r\n")
     table.to_csv("wide.tsv", sep="\t", index=False, encoding="utf-16", quoting=csv.QUOTE_ALL)
+    Path("typed.csv").write_text(
+        'Instruction, Input, Output\n"a, ""b""\nc", NA, 007\n,,\n2020-01-01, , é\n\n'
+    )
     expected = '<s>u:a, "b"\nc\n\nNA</s><s>a:[007</s>]<s>u:2020-01-01</s><s>a:[é</s>]'
     for name in os.listdir():
         assert marked(name) == expected, name

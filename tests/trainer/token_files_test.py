@@ -157,7 +157,7 @@ def test_only_responses_are_trained_on(base, tmp_path, tokenise, chat):
     ("content", "message"),
     [
         (b'{"text": "a"}\n\n{"text": ', "bad.jsonl, line 3, is not JSON"),
-        (b"[" * 100_000, "line 1, is not JSON"),
+        (b"[" * 100_000, "bad.jsonl is not JSON"),
         (b'{"body": "a"}', 'line 1, needs a string "text"'),
         (b'{"prompt": "a", "response": 1}', "line 1, needs"),
         (b'{"text": "\\ud800"}', "surrogate"),

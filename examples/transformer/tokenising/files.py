@@ -64,7 +64,7 @@ def lines_of(path: Path, name: str) -> Rows:
 
 
 def items_of(path: Path, name: str) -> Rows:
-    """A .json file is one list of records, or else has one on each line."""
+    """A file is one list of records, or else has one on each line."""
     with open_text(path) as file:
         is_list = file.read(1 << 12).lstrip().startswith("[")
     if not is_list:
@@ -84,7 +84,8 @@ def csv_options(path: Path) -> dict[str, Any]:
         encoding = file.encoding
     # Spreadsheets use semicolons where numbers have commas.
     separator = max(",;\t", key=header.count)
-    names = next(csv.reader([header], delimiter=separator))
+    cells = next(csv.reader([header], delimiter=separator))
+    names = [cell.strip().lower() for cell in cells]
     if len(set(names)) < len(names):
         raise ValueError("two of its columns have one name")
     # An index that pandas wrote has none.
@@ -97,6 +98,7 @@ def csv_options(path: Path) -> dict[str, Any]:
         "encoding": encoding,
         "na_filter": False,
         "index_col": False,
+        "skipinitialspace": cells[-1].startswith(" "),
     }
 
 
@@ -114,10 +116,11 @@ def rows_of(path: Path, name: str, suffix: str, scratch: Path) -> Rows:
             options = {} if suffix == ".parquet" else csv_options(path)
             table = read(str(link), streaming=True, cache_dir=str(scratch), **options)
             for number, row in enumerate(table, 1):
-                yield f"{name}, row {number},", row
+                if any(row.values()):
+                    yield f"{name}, row {number},", row
     except UnicodeError:
         raise
-    except (ValueError, TypeError, ParserWarning, csv.Error) as error:
+    except (ValueError, TypeError, IndexError, ParserWarning, csv.Error) as error:
         raise BadInputError(f"{name} cannot be read as a table: {error}") from None
 
 
@@ -145,7 +148,7 @@ def records_of(path: Path, name: str, ignored: frozenset[str], scratch: Path) ->
         if suffix in TABLES:
             rows = rows_of(path, name, suffix, Path(own))
         elif suffix in JSON_LINES:
-            rows = items_of(path, name) if suffix == ".json" else lines_of(path, name)
+            rows = items_of(path, name)
         else:
             yield Document(name, parts_of(path))
             return

@@ -94,7 +94,7 @@ class Reader:
         turn = without_nulls(given) if isinstance(given, dict) else {}
         role = turn.pop("role" if "role" in turn else "from", None)
         content = turn.pop("content" if "content" in turn else "value", None)
-        if not isinstance(role, str) or role.lower() not in ROLES:
+        if not isinstance(role, str) or role.strip().lower() not in ROLES:
             known = ", ".join(ROLES)
             raise self.refuse(f"has a turn whose role is {json.dumps(role)}, and none of {known}")
         if isinstance(content, list):
@@ -104,7 +104,7 @@ class Reader:
             content = ""
         if not isinstance(content, str):
             raise self.refuse(f'has a turn of "{role}" whose content is not text')
-        return {**turn, "role": ROLES[role.lower()], "content": content}
+        return {**turn, "role": ROLES[role.strip().lower()], "content": content}
 
     def conversation(self, given: list[Any]) -> Conversation:
         turns = list(map(self.turn, given))
@@ -148,7 +148,7 @@ class Reader:
 
 def parse_record(place: str, fields: object, ignored: frozenset[str]) -> Record:
     given = fields if isinstance(fields, dict) else {}
-    reader = Reader(place, {name: given[name] for name in given if name not in ignored})
+    reader = Reader(place, {name: given[name] for name in given if name.lower() not in ignored})
     try:
         "".join(texts_in(reader.left)).encode()
         record = reader.record()
