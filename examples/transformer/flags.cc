@@ -341,8 +341,9 @@ std::vector<std::string> training_data(const std::set<std::string>& given) {
   std::vector<std::string> data = paths(FLAGS_data);
   std::vector<std::string> validation = paths(FLAGS_val_data);
   const bool exports = !absl::GetFlag(FLAGS_export).empty();
-  if (data.empty() && !absl::GetFlag(FLAGS_steps) && !absl::GetFlag(FLAGS_epochs) &&
-      (exports || !validation.empty()))
+  const bool asks_to_train = (given.contains("data") && !data.empty()) || given.contains("steps") ||
+                             given.contains("epochs") || !absl::GetFlag(FLAGS_output).empty();
+  if (!asks_to_train && (exports || (data.empty() && !validation.empty())))
     absl::SetFlag(&FLAGS_steps, 0);
   if (absl::GetFlag(FLAGS_steps) != 0 || (given.contains("data") && !data.empty())) return data;
   if (!validation.empty()) return validation;

@@ -69,6 +69,10 @@ class Trainer : public lockstep::Joinable {
 
   Ending run(const std::optional<ResumePoint>& resume_point) {
     start_or_resume(resume_point);
+    const bool is_exported = has_exported(options_, resume_point);
+    if (is_exported && !is_at_last_step())
+      fail("--export '", options_.checkpoints.export_folder.string(),
+           "' has an earlier step of this run. Name a new folder");
     const std::int64_t first_step = step_;
     {
       const auto signals = output_ ? std::make_optional<StopSignals>() : std::nullopt;
@@ -76,7 +80,7 @@ class Trainer : public lockstep::Joinable {
       // An evaluation can fail, or outlast the job's time, so saving comes first.
       if (output_ && is_at_last_step()) save_at_end(/*has_trained=*/step_ > first_step);
       checkpoints_.wait();
-      if (is_at_last_step()) export_model();
+      if (is_at_last_step() && !is_exported) export_model();
     }
     save_trace();
     if (is_stopping_) {

@@ -124,6 +124,15 @@ LoraPlan::LoraPlan(ModuleNode& root, const ShardOptions& options) {
     }
   }
 
+  for (const ModuleNode* kept : picked(all, lora.modules_to_save(), "modules_to_save")) {
+    for (const NamedTensor& parameter : kept->parameters) {
+      if (holders.at(parameter.tensor.unsafeGetTensorImpl()).size() == 1) continue;
+      throw Error(absl::StrCat(
+          "'", parameter.name,
+          "' cannot be among LoRA's modules_to_save: it is tied, and PEFT would untie it"));
+    }
+  }
+
   std::map<const void*, std::size_t> target_by_module;
   for (const ModuleNode* node : picked(all, lora.targets(), "targets")) {
     if (!target_by_module.emplace(node->identity, targets_.size()).second) continue;

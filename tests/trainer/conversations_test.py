@@ -7,6 +7,7 @@ import itertools
 import json
 import lzma
 import os
+import tarfile
 import zipfile
 from pathlib import Path
 
@@ -144,6 +145,8 @@ def test_each_kind_of_file(marked):
         Path(f"a.jsonl.{suffix}").write_bytes(packer.compress(lines))
     with zipfile.ZipFile("a.zip", "w") as archive:
         archive.writestr("data/a.jsonl", lines)
+    with tarfile.open("a.tar.gz", "w:gz") as archive:
+        archive.add("list.json")
     table = pandas.DataFrame(rows)
     table.to_parquet("part [1].parquet")
     table.to_csv("indexed.csv.zst")
@@ -186,6 +189,9 @@ def test_a_template_that_drops_or_refuses_a_turn_is_named(marked):
     record = write({"messages": [MESSAGES[1], {"role": "tool", "content": "7"}, MESSAGES[2]]})
     with pytest.raises(SystemExit, match='"tool", which the chat template drops'):
         marked(record, template=EACH + "{{ m.content if m.role != 'tool' }}{% endfor %}")
+    call = {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]}
+    with pytest.raises(SystemExit, match='"tool_calls", which the chat template drops'):
+        marked(write({"messages": [MESSAGES[1], call]}))
     with pytest.raises(SystemExit, match="line 1, does not suit the chat template: never"):
         marked(record, template="{{ raise_exception('never') }}")
 

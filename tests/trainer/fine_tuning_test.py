@@ -62,6 +62,7 @@ def test_random_combinations_equal_transformers(tmp_path, seed):
     ).split()
     if has_lora := seed % 2:
         targets = dice.choice(["all-linear", ["c_attn" if name == "gpt2" else "v_proj"]])
+        targets = ["q_proj", "lm_head"] if name == "mistral" else targets
         settings = {"r": 2, "lora_alpha": 3, "use_rslora": dice.random() < 0.3}
         model = with_new_adapter(model, tmp_path / "start", target_modules=targets, **settings)
         flags += ["--adapter=start", f"--save_frozen={dice.random() < 0.5}"]
@@ -154,7 +155,10 @@ def test_a_lora_run_from_its_start_to_its_export(tmp_path):
         metrics, _ = train(tmp_path, 2, *source.split(), "--val_data=a.bin")
         assert column(metrics, "val_loss") == pytest.approx([tuned], rel=1e-5)
 
-    resume("--export=export")
+    for _ in range(2):
+        resume("--export=export")
+    early, _ = train(tmp_path, 1, "--model=base", "--resume=whole/step-2", "--export=early")
+    assert [line["step"] for line in early] == [2]
     exported = open_folder(tmp_path / "export", torch.bfloat16).state_dict()
     merged = adapted.merge_and_unload().bfloat16().state_dict()
     torch.testing.assert_close(exported, merged, rtol=2**-7, atol=1e-6)
@@ -166,6 +170,8 @@ def test_a_lora_run_from_its_start_to_its_export(tmp_path):
     (tmp_path / "dora/adapter_config.json").write_text(json.dumps({**settings, "use_dora": True}))
     for given, message in [
         ("--model=base --export=export", "cannot --export to 'export': it exists already"),
+        ("--model=base --export=new --tensorboard=new/a", "'new/a' would be in the way"),
+        ("--model=tiny --lora_rank=2 --lora_modules_to_save=wte", "tied to its embedding"),
         ("--model=base --adapter=dora", "use_dora = true is not implemented"),
         ("--model=base --adapter=run/final/adapter --lora_rank=3", "has --lora_rank=2"),
         ("--model=base --lora_rank=2 --lora_targets=qproj", "'qproj' among LoRA's targets"),

@@ -93,6 +93,7 @@ void Checkpoints::export_model() {
   lockstep::ExportOptions options;
   options.dtype(dtype).files(tokenizer_files_).files()["config.json"] =
       inputs_.config.json(c10::getDtypeNames(dtype).first);
+  options.files()[RunRecord::kIdFile] = record().id() + "\n";
   lockstep::export_weights(model_.sharded(), options_.checkpoints.export_folder, options);
 }
 

@@ -5,6 +5,7 @@
 #include <system_error>
 #include <vector>
 
+#include <algorithm>
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "lockstep/examples/transformer/run/from_rank_zero.h"
@@ -22,6 +23,31 @@ using Names = std::vector<std::string>;
 constexpr char kBf16Mark = 'b';
 constexpr char kFp16Mark = 'h';
 
+bool names_any(const std::string& name, const Names& paths) {
+  return std::ranges::any_of(
+      paths, [&](const std::string& path) { return path == name || path.ends_with("." + name); });
+}
+
+bool has_adapter(const fs::path& folder) {
+  std::error_code error;
+  return lockstep::is_checkpoint(folder) && fs::exists(folder / "adapter", error);
+}
+
+// The module has no head of its own then, so the library cannot tell.
+void refuse_tied_head(const LoraOptions& lora, const ModelConfig& config) {
+  const auto* llama = std::get_if<LlamaConfig>(&config.architecture);
+  if (llama != nullptr && !llama->tie_word_embeddings) return;
+  for (const Names* names : {&lora.targets(), &lora.modules_to_save()}) {
+    for (const std::string& name : *names) {
+      if (!names_any(name,
+                     {"lm_head", "model", "model.embed_tokens", "transformer", "transformer.wte"}))
+        continue;
+      fail("LoRA cannot train '", name,
+           "': this model's head is tied to its embedding, and PEFT would untie them");
+    }
+  }
+}
+
 // The flags then say the same, for a resumed run to inherit.
 void adopt(const fs::path& folder, TrainOptions& options) {
   const LoraOptions stored = lockstep::read_adapter_options(folder);
@@ -38,7 +64,10 @@ void adopt(const fs::path& folder, TrainOptions& options) {
   settle("lora_targets",
          lora.targets().empty() || as_set(lora.targets()) == as_set(stored.targets()),
          absl::StrJoin(stored.targets(), ","));
-  settle("lora_modules_to_save", lora.modules_to_save().size() == stored.modules_to_save().size(),
+  settle("lora_modules_to_save",
+         std::ranges::all_of(
+             lora.modules_to_save(),
+             [&](const std::string& name) { return names_any(name, stored.modules_to_save()); }),
          absl::StrJoin(stored.modules_to_save(), ","));
   lora = stored;
 }
@@ -87,8 +116,7 @@ void settle_lora(TrainOptions& options, const ModelConfig& config,
     if (!options.adapter.empty()) {
       if (!config.folder) fail("--adapter needs the folder of its base model as --model");
       adopt(options.adapter, options);
-    } else if (std::error_code error; config.folder && lockstep::is_checkpoint(*config.folder) &&
-                                      fs::exists(*config.folder / "adapter", error)) {
+    } else if (config.folder && has_adapter(*config.folder)) {
       adopt(*config.folder / "adapter", options);
     }
   }
@@ -101,15 +129,18 @@ void settle_lora(TrainOptions& options, const ModelConfig& config,
     fail("--lora_rank (", lora->rank(), ") must not exceed the model's width of ", config.width());
   if (options.checkpoints.save && !options.checkpoints.save_frozen)
     check_base_will_remain(config, resume_point);
+  refuse_tied_head(*lora, config);
   const bool is_gpt2 = std::holds_alternative<Gpt2Config>(config.architecture);
   if (lora->targets().empty()) {
     lora->targets(is_gpt2 ? Names{"c_attn", "c_proj", "c_fc"}
                           : Names{"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj",
                                   "down_proj"});
   }
+  std::string base = base_folder_of(config, resume_point);
+  // transformers finds no weights in a checkpoint that has adapters.
+  if (!base.empty() && has_adapter(base)) base = RunRecord::read(base).base_folder;
   lora->fan_in_fan_out(is_gpt2).labels(
-      {{"task_type", "CAUSAL_LM"},
-       {"base_model_name_or_path", base_folder_of(config, resume_point)}});
+      {{"task_type", "CAUSAL_LM"}, {"base_model_name_or_path", base}});
 }
 
 FrozenDtypes find_frozen_dtypes(const lockstep::World& world, const TrainOptions& options,

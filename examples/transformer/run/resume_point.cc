@@ -55,6 +55,7 @@ std::vector<std::string> survey(const fs::path& resume, const fs::path& output) 
 RunFlags ResumePoint::flags() const {
   RunFlags flags = record.flags;
   flags["model"] = newest.has_parent_path() ? newest : "." / newest;  // Not a preset's name.
+  if (record.is_merged) flags.erase("save_frozen");  // The base no longer has them.
   if (!record.has_frozen) flags["model"] = record.base_folder;
   return flags;
 }
@@ -82,6 +83,7 @@ bool is_same_place(const fs::path& a, const fs::path& b) {
 }
 
 std::string base_folder_of(const ModelConfig& config, const std::optional<ResumePoint>& point) {
+  if (point && point->record.is_merged) return fs::absolute(point->newest);
   if (!config.folder) return "";
   return point && point->includes(*config.folder) ? point->record.base_folder
                                                   : fs::absolute(*config.folder).string();

@@ -28,6 +28,11 @@ RunRecord RunRecord::read(const std::filesystem::path& checkpoint) {
   return parse(*text);
 }
 
+std::string RunRecord::id() const {
+  return absl::StrCat(position.step, "-", data_order, "-", data_content.value_or(0), "-",
+                      base.value_or(0));
+}
+
 std::string RunRecord::text() const {
   nlohmann::json json = {{"step", position.step},
                          {"epoch", position.data.epoch},

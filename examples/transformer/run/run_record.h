@@ -19,12 +19,15 @@ struct RunPosition {
 /// What a checkpoint says of the run that saved it. docs/checkpoint-format.md describes it.
 struct RunRecord {
   static constexpr char kName[] = "trainer";
+  static constexpr char kIdFile[] = ".lockstep_run";  ///< In an export.
 
   /// Throws if `text` is no record.
   static RunRecord parse(const std::string& text);
   /// Throws a lockstep::DamagedFile, or another error if the trainer did not save the checkpoint.
   static RunRecord read(const std::filesystem::path& checkpoint);
   std::string text() const;
+  /// One word that tells runs and their steps apart.
+  std::string id() const;
 
   RunPosition position{};
   std::uint64_t data_order = 0;  ///< Loader::fingerprint

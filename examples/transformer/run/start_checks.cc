@@ -64,8 +64,8 @@ void check_trace_is_writable(const std::string& path) {
   }
 }
 
-void check_export_is_free(const CheckpointOptions& options) {
-  const fs::path& folder = options.export_folder;
+void check_export_is_free(const TrainOptions& options) {
+  const fs::path& folder = options.checkpoints.export_folder;
   if (folder.empty()) return;
   const auto refuse = [&](const std::string& why) {
     fail("cannot --export to '", folder.string(), "': ", why);
@@ -79,9 +79,18 @@ void check_export_is_free(const CheckpointOptions& options) {
   const std::string name = whole.filename();
   const bool is_checkpoints =
       name.starts_with("final") || name.starts_with("step-") || name.starts_with("autosave-");
-  if (is_same_place(whole, options.output) ||
-      (is_checkpoints && is_same_place(whole.parent_path(), options.output)))
+  if (is_checkpoints && is_same_place(whole.parent_path(), options.checkpoints.output))
     refuse("checkpoints go there");
+  for (const fs::path other :
+       {options.checkpoints.output.string(), options.metrics, options.tensorboard, options.trace,
+        options.flags.at("offload_dir")}) {
+    if (other.empty()) continue;
+    for (fs::path above = fs::absolute(other); above.has_relative_path();
+         above = above.parent_path()) {
+      if (is_same_place(above, whole))
+        refuse(absl::StrCat("'", other.string(), "' would be in the way"));
+    }
+  }
   if (name.starts_with('.') || folder.filename() == ".")
     refuse("it needs a name without a leading dot");
   fs::path nearest = whole.parent_path();
@@ -91,12 +100,21 @@ void check_export_is_free(const CheckpointOptions& options) {
 
 }  // namespace
 
+bool has_exported(const TrainOptions& options, const std::optional<ResumePoint>& resume_point) {
+  const CheckpointOptions& saving = options.checkpoints;
+  if (!resume_point || saving.export_folder.empty() || !is_same_place(saving.resume, saving.output))
+    return false;
+  std::string id;
+  std::ifstream(saving.export_folder / RunRecord::kIdFile) >> id;
+  return id == resume_point->record.id();
+}
+
 void check_start(const lockstep::World& world, const TrainOptions& options, const Inputs& inputs,
                  const std::optional<ResumePoint>& resume_point) {
   check_text_suits_model(inputs, resume_point);
   if (world.rank() == 0) {
     check_trace_is_writable(options.trace);
-    check_export_is_free(options.checkpoints);
+    if (!has_exported(options, resume_point)) check_export_is_free(options);
   }
   check_ranks_agree(world, options, inputs);
 }

@@ -31,11 +31,22 @@ class Chat:
                 raise BadInputError(
                     f'{self.place} has a turn of "{turn["role"]}", which the chat template drops'
                 )
+        self.require_tools_shown()
 
-    def render(self, turns: list[Fields], **options: bool) -> str:
+    def require_tools_shown(self) -> None:
+        if self.tools and self.render(self.turns, with_tools=False) == self.text:
+            raise BadInputError(f'{self.place} has "tools", which the chat template drops')
+        for index, turn in enumerate(self.turns):
+            if not turn.get("tool_calls"):
+                continue
+            bare = {name: turn[name] for name in turn if name != "tool_calls"}
+            if self.render([*self.turns[:index], bare, *self.turns[index + 1 :]]) == self.text:
+                raise BadInputError(f'{self.place} has "tool_calls", which the chat template drops')
+
+    def render(self, turns: list[Fields], with_tools: bool = True, **options: bool) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                turns, tools=self.tools, tokenize=False, **options
+                turns, tools=self.tools if with_tools else None, tokenize=False, **options
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise BadInputError(f"{self.place} does not suit the chat template: {error}") from None

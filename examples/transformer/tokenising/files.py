@@ -14,6 +14,7 @@ from tokenising.records import BadInputError, Document, Record, parse_record
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
 TABLES = {".csv", ".tsv", ".parquet"}
 COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zst": "zstd", ".zip": "zip"}
+COMPRESSED |= {".tar": "tar", ".tgz": "tar"}
 # A longer text is tokenised in parts of about this many characters.
 PART_CHARACTERS = 1 << 20
 MAX_LINE_CHARACTERS = 1 << 26
@@ -33,6 +34,8 @@ def parts_of(path: Path) -> Iterator[str]:
     with open_text(path) as file:
         held = ""
         while more := file.read(PART_CHARACTERS):
+            if "\0" in more:
+                raise UnicodeError("it has a NUL, as binary files do")
             held += more
             cut = held.rfind("\n", 1, -1)
             while cut > 0 and (held[cut - 1].isspace() or held[cut + 1].isspace()):
@@ -102,6 +105,13 @@ def csv_options(path: Path) -> dict[str, Any]:
     }
 
 
+def without_filling(value: Any) -> Any:
+    """A table gives every object each field that any in its place has."""
+    if isinstance(value, dict):
+        return {key: without_filling(item) for key, item in value.items() if item is not None}
+    return list(map(without_filling, value)) if isinstance(value, list) else value
+
+
 def rows_of(path: Path, name: str, suffix: str, scratch: Path) -> Rows:
     from datasets import Dataset
     from pandas.errors import ParserWarning  # It comes with datasets.
@@ -117,7 +127,7 @@ def rows_of(path: Path, name: str, suffix: str, scratch: Path) -> Rows:
             table = read(str(link), streaming=True, cache_dir=str(scratch), **options)
             for number, row in enumerate(table, 1):
                 if any(row.values()):
-                    yield f"{name}, row {number},", row
+                    yield f"{name}, row {number},", without_filling(row)
     except UnicodeError:
         raise
     except (ValueError, TypeError, IndexError, ParserWarning, csv.Error) as error:

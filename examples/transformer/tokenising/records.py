@@ -13,7 +13,7 @@ ROLES = {
     "user": "user",
     "human": "user",
     "assistant": "assistant",
-    "gpt": "assistant",
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard", "model", "function_call"], "assistant"),
     "tool": "tool",
     "observation": "tool",
 }
@@ -61,7 +61,6 @@ def texts_in(value: object) -> Iterator[str]:
 
 
 def without_nulls(value: Any) -> Any:
-    """Tables give every row each field that any row has."""
     return {k: v for k, v in value.items() if v is not None} if isinstance(value, dict) else value
 
 

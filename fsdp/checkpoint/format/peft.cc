@@ -5,7 +5,9 @@
 #include <cmath>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/checkpoint/format/json.h"
@@ -22,6 +24,8 @@ using nlohmann::json;
 
 constexpr double kMostWholeAlpha = 1e15;
 constexpr std::string_view kPrefix = "base_model.model.";
+// With an adapted head, PEFT stores its frozen weight too.
+constexpr std::string_view kBaseLayer = ".base_layer.";
 // Ours, and PEFT's.
 constexpr std::array kHalves{std::pair(kLoraA, "lora_A.weight"),
                              std::pair(kLoraB, "lora_B.weight")};
@@ -73,7 +77,7 @@ std::string from_peft_name(std::string_view stored) {
   for (const auto& [ours, theirs] : kHalves) {
     if (absl::ConsumeSuffix(&stored, theirs)) return absl::StrCat(stored, ours);
   }
-  return std::string(stored);
+  return absl::StrReplaceAll(stored, {{kBaseLayer, "."}});
 }
 
 bool is_peft_matrix(std::string_view stored) {
@@ -120,6 +124,7 @@ LoraOptions read_adapter_config(const fs::path& folder) {
   std::set<std::string> adapted;
   std::set<std::string> saved;
   for (const StoredTensor& tensor : read_safetensors_header(folder / kAdapterWeightsName)) {
+    if (absl::StrContains(tensor.name, kBaseLayer)) continue;
     const std::string name = from_peft_name(tensor.name);
     (is_peft_matrix(tensor.name) ? adapted : saved).insert(name.substr(0, name.rfind('.')));
   }
