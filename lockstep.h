@@ -25,6 +25,7 @@
 #include "lockstep/fsdp/shard_options.h"            // IWYU pragma: export
 #include "lockstep/fsdp/shard_stats.h"              // IWYU pragma: export
 #include "lockstep/fsdp/sharded_model.h"            // IWYU pragma: export
+#include "lockstep/fsdp/tensor_parallel_plan.h"     // IWYU pragma: export
 #include "lockstep/join/distributed_sampler.h"      // IWYU pragma: export
 #include "lockstep/join/join.h"                     // IWYU pragma: export
 #include "lockstep/offload/io/aio_handle.h"         // IWYU pragma: export

@@ -16,8 +16,9 @@ import slow_link
 from chart import bar_charts
 from compare import OURS, Result
 from measure import JobError
+from rows import ROUNDS, Row, pair, ratios, run_engine
+from teams import context, tensor
 
-ROUNDS = 3
 SMALL = ["--layers=6", "--width=384", "--vocab=256", "--batch_size=2"]
 NAMES = {
     OURS: "Lockstep",
@@ -29,30 +30,6 @@ NAMES = {
     "unfused": "unfused",
     "transformers": "transformers",
 }
-
-
-@dataclasses.dataclass
-class Row:
-    work: str
-    figures: str
-    ratios: Sequence[float]
-    meaning: str
-    least: float | None = None
-    most: float | None = None
-
-    def __str__(self) -> str:
-        ratio = statistics.median(self.ratios)
-        spread = f" ({min(self.ratios):.2f} to {max(self.ratios):.2f})" * (len(self.ratios) > 1)
-        target = ""
-        if self.least is not None:
-            target = f"at least {self.least:g}: {'met' if ratio >= self.least else '**missed**'}"
-        if self.most is not None:
-            target = f"at most {self.most:g}: {'met' if ratio <= self.most else '**missed**'}"
-        return f"| {self.work} | {self.figures} | {ratio:.2f}×{spread} {self.meaning} | {target} |"
-
-
-def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
-    return [a / b for a, b in zip(above, below, strict=True)]
 
 
 def speed(
@@ -73,25 +50,6 @@ def run_compare(*arguments: str) -> dict[str, Result]:
     flags = compare.parse_flags([f"--rounds={ROUNDS}", *arguments])
     with tempfile.TemporaryDirectory() as folder:
         return compare.measure(compare.make_jobs(flags, Path(folder)), flags)
-
-
-def run_engine(benchmark: str) -> dict[str, list[float]]:
-    """Each figure, from each round."""
-    lockstep, engine = (os.path.abspath(os.environ[name]) for name in ["LOCKSTEP", "ENGINE"])
-    rounds = []
-    for _ in range(ROUNDS):
-        with tempfile.TemporaryDirectory() as folder:
-            output = subprocess.run(
-                [lockstep, "run", "--nproc=2", "--", engine, benchmark],
-                env={**os.environ, "OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"},
-                cwd=folder,
-                stdout=subprocess.PIPE,
-                text=True,
-                check=True,
-                timeout=600,
-            ).stdout
-        rounds.append(json.loads(output[output.index("{") : output.index("}") + 1]))
-    return {name: [figures[name] for figures in rounds] for name in rounds[0]}
 
 
 def gpt2(options: argparse.Namespace) -> Iterator[Row]:
@@ -168,17 +126,6 @@ def link(_: argparse.Namespace) -> Iterator[Row]:
     yield Row("", figures, ratios(slow, free), "that")
 
 
-def pair(
-    figures: dict[str, list[float]], above: str, below: str, unit: str
-) -> tuple[str, list[float]]:
-    scale = {"ms": 1e3, "µs": 1e6, "KiB": 2**-10}[unit]
-    first, second = (statistics.median(figures[name]) * scale for name in (above, below))
-    style = ",.1f" if first < 1000 else ",.0f"
-    return f"{first:{style}} {unit}, against {second:{style}}", ratios(
-        figures[above], figures[below]
-    )
-
-
 def parts(_: argparse.Namespace) -> Iterator[Row]:
     join = pair(run_engine("join"), "inside", "without", "ms")
     yield Row("Even data inside a Join", *join, "the time without", most=1.02)
@@ -193,7 +140,7 @@ def parts(_: argparse.Namespace) -> Iterator[Row]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    everything = [gpt2, long, small, vocabulary, smollm2, link, parts]
+    everything = [gpt2, long, small, vocabulary, smollm2, link, parts, tensor, context]
     groups = {group.__name__: group for group in everything}
     here = Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     parser = argparse.ArgumentParser(description=__doc__)

@@ -16,6 +16,7 @@ import torch_llama
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 # From a batch of tokens to its loss.
 Step = Callable[[torch.Tensor], torch.Tensor]
@@ -24,7 +25,7 @@ ON_FSDP2 = ["fsdp2", "compiled", "transformers"]
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", choices=[*ON_FSDP2, "ddp", "floor", "deepspeed"])
+    parser.add_argument("engine", choices=[*ON_FSDP2, "ddp", "tensor", "floor", "deepspeed"])
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     for name in ["model", "metrics"]:
@@ -73,6 +74,13 @@ def parallelize(
             block.compile(fullgraph=True)
     if engine == "ddp":
         return nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    if engine == "tensor":
+        mesh = init_device_mesh(device.type, (dist.get_world_size(),))
+        columns = dict.fromkeys(["query", "key", "value", "gate", "up"], ColwiseParallel())
+        for block in blocks:
+            parallelize_module(
+                block, mesh, {**columns, "out": RowwiseParallel(), "down": RowwiseParallel()}
+            )
     if engine in ON_FSDP2:
         mesh = init_device_mesh(device.type, (dist.get_world_size(),))
         # Gradients are reduced in fp32 either way.
@@ -83,9 +91,13 @@ def parallelize(
 
 
 def make_optimizer(model: nn.Module, lr: float, weight_decay: float) -> torch.optim.Optimizer:
+    # The fused step takes no mixture of cut and whole tensors.
+    kinds: dict[tuple[bool, type], list[torch.Tensor]] = {}
+    for parameter in model.parameters():
+        kinds.setdefault((parameter.dim() >= 2, type(parameter)), []).append(parameter)
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0},
+        {"params": members, "weight_decay": weight_decay if is_matrix else 0}
+        for (is_matrix, _), members in kinds.items()
     ]
     return torch.optim.AdamW(groups, lr, fused=True)
 
@@ -160,7 +172,7 @@ def train(flags: argparse.Namespace, device: torch.device) -> list[dict[str, flo
         run_step = deepspeed_step(model, flags)
     else:
         run_step = torch_step(model, blocks, flags, device)
-    torch.manual_seed(1 + dist.get_rank())
+    torch.manual_seed(1 + (0 if flags.engine == "tensor" else dist.get_rank()))
 
     # As in the trainer, a step ends when the slowest rank has reported its loss, and the host does
     # not wait for a GPU to get that far.

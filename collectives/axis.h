@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "lockstep/collectives/mesh.h"
 
 namespace lockstep::internal {
@@ -20,6 +21,15 @@ class Axis {
       : size_(mesh.size(name)), stride_(size_ == 1 ? 1 : mesh.stride(name)) {}
 
   bool operator==(const Axis&) const = default;
+
+  // This and `inner` as one axis, if that comes straight after it in their mesh.
+  std::optional<Axis> joined_with(const Axis& inner) const {
+    if (inner.size_ == 1) return *this;
+    if (size_ > 1 && stride_ != inner.stride_ * inner.size_) return std::nullopt;
+    Axis both = inner;
+    both.size_ *= size_;
+    return both;
+  }
 
   int size() const { return size_; }
   int coordinate(int rank) const { return rank / stride_ % size_; }

@@ -12,16 +12,14 @@ Team::Team(Runtime& runtime, const std::vector<int>& ranks)
   runtime.sequencer().add_watch(watch_);
 }
 
-void Team::communicate(std::string_view operation, const at::Tensor& tensor,
-                       Collective collective) {
+Event Team::start(std::string description, at::TensorList operands, Collective collective) {
   runtime_.check();
-  std::string description = c10::str(operation, " on ", tensor.scalar_type(), tensor.sizes());
-  runtime_.sequencer().note_for_team(description, description);
+  if (watch_) watch_->note(description, description);
   runtime_.monitor().note(std::move(description));
   const auto task = [&transport = transport_, collective = std::move(collective)](Stream stream) {
     collective(transport, stream);
   };
-  runtime_.finish(runtime_.start("team", tensor, task, Stream::kTeam));
+  return runtime_.start("team", operands, task, Stream::kTeam);
 }
 
 }  // namespace lockstep::internal

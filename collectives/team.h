@@ -3,15 +3,15 @@
 #include <ATen/core/Tensor.h>
 #include <functional>
 #include <memory>
-#include <string_view>
 #include <vector>
 
+#include <string>
 #include "lockstep/collectives/control/team_watch.h"
 #include "lockstep/collectives/runtime.h"
 
 namespace lockstep::internal {
 
-// The ranks that work on one batch. They take one path and join together, or the world fails with
+// Ranks that work on one batch. They take one path and join together, or the world fails with
 // an error that names them. Calls need the runtime's Lock.
 class Team {
  public:
@@ -21,10 +21,11 @@ class Team {
   int rank() const { return transport_.rank(); }
   int size() const { return transport_.size(); }
 
-  // Collective over the team, with no vote: runs `collective`, which works on `tensor`, between
-  // what has been computed and what will be. `operation` names it, for errors.
+  // Collective over the team, with no vote: starts `collective`, which works on `operands`, after
+  // what has been computed. Teammates must give the same `description`. Keep the operands until
+  // Runtime::finish has been given the event.
   using Collective = std::function<void(Transport&, Stream)>;
-  void communicate(std::string_view operation, const at::Tensor& tensor, Collective collective);
+  Event start(std::string description, at::TensorList operands, Collective collective);
 
  private:
   Runtime& runtime_;

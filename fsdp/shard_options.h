@@ -14,6 +14,7 @@
 #include "lockstep/collectives/mesh.h"
 #include "lockstep/fsdp/custom_collectives.h"
 #include "lockstep/fsdp/lora_options.h"
+#include "lockstep/fsdp/tensor_parallel_plan.h"
 #include "lockstep/offload/offload_policy.h"
 
 namespace torch::nn {
@@ -115,8 +116,12 @@ class ShardOptions {
 
   TORCH_ARG(Strategy, strategy) = Strategy::kZero3;
   /// Shards along the dimension "shard" and replicates along "replicate" (HSDP). By default, shards
-  /// over the whole world.
+  /// over the whole world. Ranks that differ along "context" and "tensor" alone are a *team*: they
+  /// take one batch, one path and one random seed. "context" must come straight after "shard", or
+  /// under Strategy::kDdp after "replicate".
   TORCH_ARG(std::optional<Mesh>, mesh) = std::nullopt;
+  /// Without a dimension "tensor", it is only checked.
+  TORCH_ARG(std::optional<TensorParallelPlan>, tensor_parallel) = std::nullopt;
   TORCH_ARG(MixedPrecisionPolicy, mixed_precision) = {};
   /// A CPUOffloadPolicy or an NVMeOffloadPolicy. By default, everything stays on the device.
   TORCH_ARG(OffloadPolicy, offload) = {};
@@ -158,7 +163,6 @@ class ShardOptions {
   std::vector<std::shared_ptr<torch::nn::Module>> listed_;
   std::vector<std::string> patterns_;
   std::vector<std::pair<std::string, UnitOptions>> overrides_;
-  std::vector<std::pair<at::Tensor, std::int64_t>> cuts_;
 };
 
 }  // namespace lockstep

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <string>
 
 namespace lockstep {
 
@@ -34,6 +36,11 @@ struct ShardStats {
   std::int64_t reduce_traffic_bytes = 0;
   /// The units that this rank made ready before it needed them.
   std::int64_t prefetches = 0;
+  /// Collectives on activations among teammates, and the sizes of their buffers.
+  std::int64_t team_collectives = 0;
+  std::int64_t team_traffic_bytes = 0;
+  /// The part of those bytes that was gathered for each operator that cannot work on parts.
+  std::map<std::string, std::int64_t> operators_without_rule{};
 };
 
 }  // namespace lockstep

@@ -7,9 +7,13 @@
 #include <set>
 #include <utility>
 
+#include <ATen/WrapDimUtils.h>
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "lockstep/fsdp/cuts/cut_tensor.h"
+#include "lockstep/fsdp/cuts/moves.h"
 #include "lockstep/fsdp/deferred/recorder.h"
+#include "lockstep/fsdp/dispatch/cut_parameters.h"
 #include "lockstep/fsdp/dispatch/raw_access.h"
 #include "lockstep/fsdp/engine/engine.h"
 #include "lockstep/fsdp/libtorch/module_tree.h"
@@ -296,6 +300,23 @@ void ShardedModel::snapshot_into(torch::nn::Module& plain) const {
     target.copy_(values);
   }
   for (const auto& [source, target] : local) target.copy_(source);
+}
+
+at::Tensor ShardedModel::cut_tokens(const at::Tensor& whole, std::int64_t dimension) const {
+  const internal::AxisRef& axis = engine_->paged().context_axis;
+  dimension = at::maybe_wrap_dim(dimension, whole.dim(), /*wrap_scalar=*/false);
+  const std::int64_t length = whole.size(dimension);
+  if (axis->members() == 1 || length < axis->members()) return whole;
+  if (whole.device() != world_.device())
+    throw Error(
+        c10::str("cut_tokens needs a tensor on ", world_.device(), ", not on ", whole.device()));
+  const internal::Cut cut = internal::Cut::of(dimension, 1, length, axis->members());
+  return internal::wrap(internal::part_under(whole, axis, cut).clone(at::MemoryFormat::Contiguous),
+                        axis, cut, length);
+}
+
+at::Tensor whole(const at::Tensor& tensor) {
+  return internal::make_whole(internal::stands_for_whole(tensor) ? tensor.clone() : tensor);
 }
 
 std::vector<at::Tensor> ShardedModel::parameters() const {

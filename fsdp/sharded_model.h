@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include <cstdint>
 #include <functional>
 #include "lockstep/collectives/call_site.h"
 #include "lockstep/collectives/world.h"
@@ -69,10 +70,10 @@ class [[nodiscard]] KeepGatheredScope {
 /// the module is used.
 ///
 /// The module is called as before. Forward and backward are not collective: each rank may run any
-/// part of the model, any number of times, and the others serve it. Writing a parameter with a
-/// tensor operator is collective, and all ranks keep the first active rank's result. A parameter's
-/// grad() is a placeholder that throws when read. Module::zero_grad() is collective, and takes
-/// effect at the next backward or collective call.
+/// part of the model, any number of times, and the others serve it; only teammates must do alike.
+/// Writing a parameter with a tensor operator is collective, and all ranks keep the first active
+/// rank's result. A parameter's grad() is a placeholder that throws when read. Module::zero_grad()
+/// is collective, and takes effect at the next backward or collective call.
 class ShardedModel {
  public:
   /// Runs backward on a loss that is a *sum* over `weight` items, such as tokens. The next step
@@ -143,6 +144,13 @@ class ShardedModel {
   /// are copied.
   void lerp_(const ShardedModel& end, double weight, CallSite site = CallSite::current()) const;
 
+  /// Context parallelism. Given a tensor that is the same on all teammates, such as a batch of
+  /// tokens, returns one of the same shape, of which each rank along the mesh's "context" has a
+  /// stretch of `dimension`. Whatever is computed from it is cut likewise. The length need not
+  /// divide. Without a context, or with fewer tokens than ranks, it returns `whole`. Not
+  /// collective.
+  at::Tensor cut_tokens(const at::Tensor& whole, std::int64_t dimension) const;
+
   /// Gathers the whole model, or the units that hold `parameters`. Not collective.
   UnshardScope unshard() const;
   UnshardScope unshard(const std::vector<at::Tensor>& parameters) const;
@@ -179,6 +187,10 @@ class ShardedModel {
   World world_;
   std::shared_ptr<internal::Engine> engine_;
 };
+
+/// Collective over the team, if the tensor is cut. An ordinary tensor with its values, whose memory
+/// can be read. It is differentiable. Any other tensor is returned as it is.
+at::Tensor whole(const at::Tensor& tensor);
 
 /// Collective, over all ranks: none may have joined. Shards `module` in place, and moves it to
 /// world.device(). Every rank must have built the same architecture; all then hold rank 0's

@@ -1,7 +1,7 @@
 // Measures parts of the engine alone, on the ranks that it is started with. Rank 0 prints one JSON
 // object, of medians in seconds and of bytes.
 //
-// Usage: engine collectives|join|depth|steps
+// Usage: engine collectives|join|depth|steps|cuts
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
@@ -119,6 +119,28 @@ Figures depth(const World& world) {
                     {"240", [&] { return seconds_of([&] { deep.step(); }) / 240; }}});
 }
 
+// The time of one operator, with autograd recording, on tensors so small that it is all the host's.
+Figures cuts(const World& world) {
+  transformer::Gpt2 model(tiny(1));
+  const lockstep::ShardedModel sharded = lockstep::fully_shard(
+      *model, world, lockstep::ShardOptions().mesh(lockstep::Mesh(world, {{"context"}})));
+  const at::Tensor whole = at::ones({2, 8, 4}).requires_grad_();
+  const auto time_of = [](const at::Tensor& x) {
+    constexpr int kRepeats = 500;
+    constexpr int kOperators = 8;
+    return seconds_of([&] {
+             for (int i = 0; i < kRepeats; ++i) {
+               const at::Tensor heads = x.mul(x).relu().view({2, 8, 2, 2}).transpose(1, 2);
+               (void)heads.contiguous().add(heads).softmax(-1).sum(-1);
+             }
+           }) /
+           (kRepeats * kOperators);
+  };
+  return alternate(world, 21,
+                   {{"whole", [&] { return time_of(whole); }},
+                    {"cut", [&] { return time_of(sharded.cut_tokens(whole, 1)); }}});
+}
+
 double resident_bytes() {
   double pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
@@ -142,11 +164,14 @@ Figures steps(const World& world) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const std::map<std::string, Figures (*)(const World&)> benchmarks{
-      {"collectives", collectives}, {"join", join}, {"depth", depth}, {"steps", steps}};
+  const std::map<std::string, Figures (*)(const World&)> benchmarks{{"collectives", collectives},
+                                                                    {"join", join},
+                                                                    {"depth", depth},
+                                                                    {"steps", steps},
+                                                                    {"cuts", cuts}};
   const auto chosen = argc == 2 ? benchmarks.find(argv[1]) : benchmarks.end();
   if (chosen == benchmarks.end()) {
-    std::cerr << "Usage: engine collectives|join|depth|steps\n";
+    std::cerr << "Usage: engine collectives|join|depth|steps|cuts\n";
     return 2;
   }
   const World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));

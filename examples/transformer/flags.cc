@@ -56,6 +56,10 @@ ABSL_FLAG(std::string, adapter, "",
 RUN_FLAG(std::string, strategy, "zero3",
          "What is sharded: zero3, zero2, zero1, or ddp for nothing");
 RUN_FLAG(int, replicas, 1, "Copies of the model, each sharded over its own part of the ranks");
+RUN_FLAG(int, tensor_parallel, 1, "Ranks over which each layer is cut; they share a batch");
+RUN_FLAG(bool, sequence_parallel, true,
+         "With --tensor_parallel, cut what lies between the layers along its tokens");
+RUN_FLAG(int, context_parallel, 1, "Ranks over which each sample's tokens are cut");
 RUN_FLAG(std::string, precision, "auto",
          "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
 RUN_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
@@ -87,7 +91,7 @@ RUN_FLAG(std::optional<int>, seq_len, std::nullopt,
          "positions");
 RUN_FLAG(bool, pack, false,
          "Pack examples into rows of --seq_len, each of which then counts as a sample");
-RUN_FLAG(int, batch_size, 8, "Samples per rank and micro-batch");
+RUN_FLAG(int, batch_size, 8, "Samples per micro-batch, on each rank or team");
 RUN_FLAG(int, accumulate, 1, "Micro-batches per step");
 
 RUN_FLAG(std::optional<std::int64_t>, steps, std::nullopt, "Stop after this many steps");
@@ -234,6 +238,9 @@ ModelOptions model_options() {
       .fused = absl::GetFlag(FLAGS_fused),
       .lora = lora_options(),
       .offload = offload_policy(),
+      .team = {.context = at_least(FLAGS_context_parallel, 1),
+               .tensor = at_least(FLAGS_tensor_parallel, 1),
+               .sequence_parallel = absl::GetFlag(FLAGS_sequence_parallel)},
   };
 }
 

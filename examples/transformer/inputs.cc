@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "lockstep/examples/transformer/data/content_id.h"
+#include "lockstep/examples/transformer/layout.h"
 #include "lockstep/tools/transformer/fail.h"
 
 namespace transformer {
@@ -78,10 +79,10 @@ std::optional<std::int64_t> last_step(const TrainOptions& options, const Loader&
 Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
   ModelConfig config = find_model_config(options.model);
   if (options.dropout) config.set_dropout(*options.dropout);
-  const ModelOptions& model = options.model_options;
-  if (world_size % model.replicas != 0) {
-    fail("--replicas (", model.replicas, ") must divide the number of ranks (", world_size, ")");
-  }
+  check_layout(config, options.model_options, world_size);
+  const int team_size = options.model_options.team.size();
+  const int team = rank / team_size;
+  const int teams = world_size / team_size;
 
   const SampleFormat format = format_for(options.data, options, config);
   Loader training({.paths = options.data,
@@ -89,7 +90,7 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
                    .dealing = options.dealing,
                    .batch_size = options.batch_size,
                    .packs = options.pack},
-                  rank, world_size);
+                  team, teams);
   std::optional<Loader> validation;
   if (!options.val_data.empty()) {
     // Another seed, so that mock samples are not those trained on.
@@ -99,7 +100,7 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
                                      .batch_size = options.batch_size,
                                      .packs = options.pack,
                                      .mock_samples = kMockValidationSamples},
-                       rank, world_size);
+                       team, teams);
   }
   return {.config = config,
           .base = config.folder ? std::optional(weights_id(*config.folder)) : std::nullopt,

@@ -5,6 +5,7 @@
 
 #include <numeric>
 #include "absl/strings/str_join.h"
+#include "lockstep/examples/transformer/layout.h"
 #include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/examples/transformer/model/llama.h"
 #include "lockstep/examples/transformer/model/stored_names.h"
@@ -20,13 +21,10 @@ namespace {
 // Below 1, a small model's text has fewer stray characters.
 constexpr double kTemperature = 0.8;
 
-lockstep::ShardOptions shard_options(const ModelOptions& options, c10::ScalarType dtype,
-                                     const lockstep::World& world) {
-  lockstep::ShardOptions sharding;
-  sharding.strategy(options.strategy).offload(options.offload).lora(options.lora);
-  if (options.replicas > 1) {
-    sharding.mesh(lockstep::Mesh(world, {{"replicate", options.replicas}, {"shard", -1}}));
-  }
+lockstep::ShardOptions shard_options(const ModelConfig& config, const ModelOptions& options,
+                                     c10::ScalarType dtype, const lockstep::World& world) {
+  lockstep::ShardOptions sharding = layout_for(config, options, world);
+  sharding.offload(options.offload).lora(options.lora);
   // Frozen weights may be narrower than float.
   if (dtype != at::kFloat || options.lora) {
     sharding.mixed_precision(lockstep::MixedPrecisionPolicy().param_dtype(dtype));
@@ -104,18 +102,19 @@ LanguageModel LanguageModel::build(const ModelConfig& config, const ModelOptions
       return model->backbone(tokens, packing);
     };
     return {{model, backbone, model->head(), config.logit_cap()},
-            options.fused,
+            options,
             world,
-            shard_options(options, dtype, world).units(is_block)};
+            shard_options(config, options, dtype, world).units(is_block)};
   };
   return std::visit(build_one, config.architecture);
 }
 
-LanguageModel::LanguageModel(Network network, bool fused, const lockstep::World& world,
-                             const lockstep::ShardOptions& options)
+LanguageModel::LanguageModel(Network network, const ModelOptions& options,
+                             const lockstep::World& world, const lockstep::ShardOptions& sharding)
     : network_(std::move(network)),
-      fused_(fused),
-      sharded_(lockstep::fully_shard(*network_.module, world, options)) {}
+      fused_(options.fused),
+      has_teammates_(options.team.size() > 1),
+      sharded_(lockstep::fully_shard(*network_.module, world, sharding)) {}
 
 std::int64_t LanguageModel::parameter_count() const {
   std::int64_t count = 0;
@@ -157,7 +156,7 @@ at::Tensor LanguageModel::evaluation_loss(const Batch& batch) {
 at::Tensor LanguageModel::logits(const at::Tensor& tokens) {
   const torch::NoGradGuard no_grad;
   network_.module->eval();
-  return logits_of(network_.backbone(tokens.to(sharded_.world().device()), {}));
+  return lockstep::whole(logits_of(network_.backbone(tokens.to(sharded_.world().device()), {})));
 }
 
 Tokens LanguageModel::generate(const Tokens& prompt, std::int64_t count, std::int64_t context) {
@@ -172,27 +171,28 @@ Tokens LanguageModel::generate(const Tokens& prompt, std::int64_t count, std::in
 }
 
 at::Tensor LanguageModel::loss(const Batch& batch) {
-  at::Tensor hidden =
-      network_.backbone(to_device(batch.inputs).view({batch.rows, -1}), packing_of(batch))
-          .flatten(0, 1);
+  const at::Tensor tokens = sharded_.cut_tokens(to_device(batch.inputs).view({batch.rows, -1}), 1);
+  at::Tensor hidden = network_.backbone(tokens, packing_of(batch)).flatten(0, 1);
   Tokens places;
   Tokens wanted;
   for (std::int64_t place = 0; place < std::ssize(batch.targets); ++place) {
-    if (batch.targets[place] == kNoTarget) continue;
+    // Prompts and padding need no logits. But teammates would have to exchange the other rows.
+    if (batch.targets[place] == kNoTarget && !has_teammates_) continue;
     places.push_back(place);
     wanted.push_back(batch.targets[place]);
   }
-  // Prompts and padding need no logits.
   if (places.size() < batch.targets.size()) hidden = hidden.index_select(0, to_device(places));
   const at::Tensor targets = to_device(wanted);
   if (fused_) {
     return lockstep::linear_cross_entropy(hidden, network_.head, targets,
                                           lockstep::LinearCrossEntropyOptions()
+                                              .ignore_index(kNoTarget)
                                               .soft_cap(network_.logit_cap)
                                               .reduction(at::Reduction::Sum));
   }
   // The logits are the largest activation, and backward does not need them, so they die here.
-  return torch::cross_entropy_loss(logits_of(hidden), targets, /*weight=*/{}, at::Reduction::Sum);
+  return torch::cross_entropy_loss(logits_of(hidden), targets, /*weight=*/{}, at::Reduction::Sum,
+                                   kNoTarget);
 }
 
 Packing LanguageModel::packing_of(const Batch& batch) const {

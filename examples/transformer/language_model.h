@@ -24,6 +24,7 @@ namespace transformer {
 using FrozenDtypes = std::map<std::string, c10::ScalarType>;
 
 /// A sharded model that predicts the next token. The trainer knows architectures only through this.
+/// Teammates make the same calls.
 class LanguageModel {
  public:
   /// Collective. Builds fresh weights from libtorch's generator, and makes each block a unit that
@@ -56,8 +57,8 @@ class LanguageModel {
     std::optional<double> logit_cap;
   };
 
-  LanguageModel(Network network, bool fused, const lockstep::World& world,
-                const lockstep::ShardOptions& options);
+  LanguageModel(Network network, const ModelOptions& options, const lockstep::World& world,
+                const lockstep::ShardOptions& sharding);
 
   at::Tensor loss(const Batch& batch);
   Packing packing_of(const Batch& batch) const;
@@ -66,6 +67,7 @@ class LanguageModel {
 
   Network network_;
   bool fused_;
+  bool has_teammates_;
   lockstep::ShardedModel sharded_;
 };
 

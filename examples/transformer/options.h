@@ -18,14 +18,24 @@ enum class OptimizerKind : std::uint8_t { kAdamW, kSgd };
 enum class ScheduleKind : std::uint8_t { kConstant, kCosine };
 enum class Precision : std::uint8_t { kAuto, kFp32, kBf16, kFp16 };
 
+/// The ranks that work on one batch. They are consecutive.
+struct TeamOptions {
+  int size() const { return context * tensor; }
+
+  int context = 1;
+  int tensor = 1;
+  bool sequence_parallel = true;
+};
+
 struct ModelOptions {
   lockstep::Strategy strategy{};
-  int replicas{};
+  int replicas = 1;
   Precision precision{};
   bool recompute{};
   bool fused{};
   std::optional<lockstep::LoraOptions> lora{};  ///< As settle_lora() leaves it.
   lockstep::OffloadPolicy offload{};
+  TeamOptions team{};
 };
 
 struct OptimizerOptions {

@@ -105,6 +105,8 @@ class Trainer : public lockstep::Joinable {
   }
 
  private:
+  int team_size() const { return options_.model_options.team.size(); }
+  int team() const { return world_.rank() / team_size(); }
   bool is_at_last_step() const { return last_step_ && step_ >= *last_step_; }
   bool is_finished() const { return is_stopping_ || is_at_last_step(); }
   bool is_due(std::int64_t interval) const { return interval > 0 && step_ % interval == 0; }
@@ -116,8 +118,7 @@ class Trainer : public lockstep::Joinable {
   }
 
   void start_or_resume(const std::optional<ResumePoint>& resume_point) {
-    // Each rank draws its own dropout masks.
-    torch::manual_seed(options_.dealing.seed + 1 + world_.rank());
+    seed_dropout();
     const Checkpoints::Resumed* resumed =
         resume_point ? &checkpoints_.resume(*resume_point) : nullptr;
     if (resumed != nullptr) {
@@ -147,11 +148,21 @@ class Trainer : public lockstep::Joinable {
     restart_clocks();
   }
 
+  // Each team draws its own masks.
+  void seed_dropout() const {
+    torch::manual_seed(options_.dealing.seed + 1 + team() + (step_ * world_.size()));
+  }
+
   void go_on_from(const RunRecord& record) {
     step_ = record.position.step;
     // A run that only evaluates may have any data.
     if (options_.steps != 0) inputs_.training.seek(record.position.data);
     if (record.flags.empty()) reconcile(*optimizer_, options_);
+    // Ranks that were teammates have saved one generator.
+    for (const char* name : {"context_parallel", "tensor_parallel"}) {
+      if (record.flags.contains(name) && record.flags.at(name) != options_.flags.at(name))
+        seed_dropout();
+    }
     if (events_) events_->resume_after(step_);
   }
 
@@ -225,6 +236,7 @@ class Trainer : public lockstep::Joinable {
   void publish_report() {
     if (!pending_report_) return;
     StepReport report = std::exchange(pending_report_, std::nullopt)->read();
+    report.tokens /= team_size();
     if (full_tokens_per_second_) {
       report.utilisation =
           static_cast<double>(report.tokens) / report.seconds / *full_tokens_per_second_;
@@ -306,7 +318,7 @@ class Trainer : public lockstep::Joinable {
   void print_sample() {
     const bool writes_text =
         inputs_.config.vocab_size() <= kByteVocabulary && !is_mock(options_.data);
-    if (world_.rank() == 0 && writes_text && options_.sample_tokens > 0) {
+    if (team() == 0 && writes_text && options_.sample_tokens > 0) {
       const Tokens prompt = {inputs_.training.row(0).front().tokens.front()};
       const Tokens tokens = model_.generate(prompt, options_.sample_tokens, inputs_.seq_len);
       note("sample:");
@@ -323,6 +335,11 @@ class Trainer : public lockstep::Joinable {
                          sharded ? "sharded" : "replicated", world_.size(),
                          world_.size() == 1 ? "rank" : "ranks",
                          c10::DeviceTypeName(world_.device().type())));
+    if (team_size() > 1) {
+      note(absl::StrFormat("teams of %d ranks: context %d x tensor %d", team_size(),
+                           options_.model_options.team.context,
+                           options_.model_options.team.tensor));
+    }
     if (options_.summary) {
       note(std::string(absl::StripTrailingAsciiWhitespace(model_.sharded().summary())));
     }
@@ -330,7 +347,7 @@ class Trainer : public lockstep::Joinable {
     if (const std::optional<double> padding = inputs_.training.padding())
       note(absl::StrFormat("packed into rows of %d tokens, with %.2f%% padding", inputs_.seq_len,
                            100 * *padding));
-    note(absl::StrCat("samples per epoch, by rank: ",
+    note(absl::StrCat("samples per epoch, by ", team_size() == 1 ? "rank: " : "team: ",
                       absl::StrJoin(inputs_.training.samples_per_rank(), ", ")));
   }
 

@@ -103,8 +103,8 @@ void Coordinator::add(const std::string& name, Section section) {
 }
 
 void Coordinator::add_model(const std::string& name, const std::shared_ptr<ModelState>& model) {
-  add(name, model_section(name, model, !first_model_));
-  if (!first_model_) first_model_ = model;
+  add(name, model_section(name, model, models_.empty()));
+  models_.push_back(model);
 }
 
 void Coordinator::add_file(const std::string& path, std::string contents) {
@@ -227,7 +227,7 @@ Contents Coordinator::collect(const SaveOptions& options, const RankSet& active)
     if (section.agree) section.agree(contents, active);
   }
   all_or_none(runtime(), [&] { hide(contents, options.hidden_tensors()); });
-  if (first_model_) arrange_weights(first_model_->context, options, contents);
+  if (!models_.empty()) arrange_weights(models_.front()->context, options, contents);
   return contents;
 }
 
@@ -256,6 +256,8 @@ void Coordinator::restore(const fs::path& folder, const LoadOptions& options) {
   });
   // A read that fails now leaves a mixture of old and new, and so fails the world.
   for (const Section::Restore& restore : own) restore();
+  // Ranks that saved their generators apart may be teammates now.
+  for (const std::shared_ptr<ModelState>& model : models_) model->context.share_generators();
   runtime().channel().barrier("the end of a load");
 }
 

@@ -50,7 +50,7 @@ class Coordinator final : public Participant {
   ParticipantId id_ = 0;
   std::map<std::string, Section> sections_;
   std::map<std::string, std::string> files_;
-  std::shared_ptr<ModelState> first_model_;
+  std::vector<std::shared_ptr<ModelState>> models_;
   std::unique_ptr<Draft> draft_;
 };
 

@@ -3,12 +3,15 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <algorithm>
 
+#include <utility>
 #include "absl/strings/str_cat.h"
 #include "lockstep/fsdp/libtorch/autograd_bridge.h"
 #include "lockstep/fsdp/libtorch/tensor_arguments.h"
 
 namespace lockstep::internal {
 namespace {
+
+thread_local bool is_paused = false;
 
 std::optional<Viewed> adapted_weight(const at::Tensor& tensor) {
   std::optional<Viewed> viewed = viewed_parameter(tensor);
@@ -46,12 +49,18 @@ at::Tensor with_update(const at::Tensor& view) {
 
 }  // namespace
 
+Adaptation::Pause::Pause() : was_paused_(std::exchange(is_paused, true)) {}
+
+Adaptation::Pause::~Pause() { is_paused = was_paused_; }
+
 Adaptation::Adaptation(const OperatorTraits& traits, std::span<const c10::IValue> arguments,
-                       Pins& pins) {
+                       Pins* pins) {
   const auto has_lora = [](const Pins::Group& group) {
     return group.model->settings.lora.has_value();
   };
-  if (traits.overwrites || std::ranges::none_of(pins.groups(), has_lora)) return;
+  if (is_paused || traits.overwrites ||
+      (pins != nullptr && std::ranges::none_of(pins->groups(), has_lora)))
+    return;
   // Autograd has recorded the adapters' part by itself.
   const bool is_backward = is_in_backward();
   for (const c10::IValue& argument : arguments) {
@@ -61,7 +70,8 @@ Adaptation::Adaptation(const OperatorTraits& traits, std::span<const c10::IValue
       if (is_backward && is_in_custom_function()) refuse_custom_backward(*weight);
       if (is_backward) return;
       applies_ = true;
-      for (const at::Tensor& half : halves_of(*weight)) pins.add(half);
+      if (pins == nullptr) return;
+      for (const at::Tensor& half : halves_of(*weight)) pins->add(half);
     });
   }
   if (applies_) product_ = find_product(traits, arguments);
@@ -84,12 +94,12 @@ void Adaptation::add_to_result(std::span<c10::IValue> results) const {
   const auto [a, b] = halves_of(product_->matrix);
   // A tied decoder multiplies by the weight the other way round.
   const bool is_forwards = product_->summed_dimension == adapter.input_dimension;
-  const at::Tensor down = part_of(is_forwards ? a : b.t(), 0, product_->inputs).to(input_.dtype());
-  const at::Tensor up = part_of(is_forwards ? b : a.t(), 1, product_->outputs).to(input_.dtype());
+  const at::Tensor down = part_of(is_forwards ? a : b.t(), 0, product_->inputs);
+  const at::Tensor up = part_of(is_forwards ? b : a.t(), 1, product_->outputs);
   const at::Tensor& result = results[0].toTensor();
   const at::Tensor sum = result.reshape({-1, up.size(1)})
-                             .addmm(input_.reshape({-1, down.size(0)}).mm(down), up, 1,
-                                    adapter.scale * product_->factor);
+                             .addmm(input_.reshape({-1, down.size(0)}).to(down.dtype()).mm(down),
+                                    up, 1, adapter.scale * product_->factor);
   // No view, since nn::Linear adds its bias in place.
   results[0] = sum.dim() == result.dim() ? sum : at::_unsafe_view(sum, result.sizes());
 }

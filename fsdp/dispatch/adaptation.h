@@ -13,11 +13,23 @@ namespace lockstep::internal {
 // operator is given the sum of the weight and its update, which costs more and is as right.
 class Adaptation {
  public:
-  // Adds the adapters of the weights among `arguments` to `pins`, which has those weights.
-  Adaptation(const OperatorTraits& traits, std::span<const c10::IValue> arguments, Pins& pins);
+  // While one lives, no operator on this thread is adapted.
+  class Pause {
+   public:
+    Pause();
+    Pause(const Pause&) = delete;
+    Pause& operator=(const Pause&) = delete;
+    ~Pause();
 
-  // These need the pins acquired, and paging off. The first comes before the casts, and the second
-  // after.
+   private:
+    bool was_paused_;
+  };
+
+  // Adds the adapters of the weights among `arguments` to any `pins`, which have those weights.
+  Adaptation(const OperatorTraits& traits, std::span<const c10::IValue> arguments, Pins* pins);
+
+  // These need a Pause, or the pins acquired and paging off. The first comes before the casts, and
+  // the second after.
   void replace_weights(std::span<c10::IValue> arguments) const;
   void note_input(std::span<const c10::IValue> arguments);
   void add_to_result(std::span<c10::IValue> results) const;

@@ -11,14 +11,21 @@
 #include <span>
 #include <vector>
 
+#include <algorithm>
+#include "lockstep/fsdp/cuts/cut_tensor.h"
+#include "lockstep/fsdp/cuts/moves.h"
+#include "lockstep/fsdp/cuts/rules/run_operator.h"
 #include "lockstep/fsdp/deferred/recorder.h"
 #include "lockstep/fsdp/dispatch/adaptation.h"
 #include "lockstep/fsdp/dispatch/casts.h"
+#include "lockstep/fsdp/dispatch/cut_parameters.h"
 #include "lockstep/fsdp/dispatch/embedding_shortcut.h"
 #include "lockstep/fsdp/dispatch/parameter_write.h"
 #include "lockstep/fsdp/dispatch/pins.h"
 #include "lockstep/fsdp/dispatch/set_data.h"
+#include "lockstep/fsdp/libtorch/autograd_bridge.h"
 #include "lockstep/fsdp/libtorch/cudnn.h"
+#include "lockstep/fsdp/libtorch/links.h"
 #include "lockstep/fsdp/libtorch/operator_traits.h"
 #include "lockstep/fsdp/libtorch/tensor_arguments.h"
 #include "lockstep/fsdp/recomputation/segment.h"
@@ -69,7 +76,7 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
       });
     }
     // A write to a parameter works on the frozen values.
-    Adaptation adaptation(traits, writes.empty() ? arguments : arguments.first(0), pins);
+    Adaptation adaptation(traits, writes.empty() ? arguments : arguments.first(0), &pins);
     pins.acquire(Pins::Purpose::kOperator);
     const c10::impl::ExcludeDispatchKeyGuard inner_operators_need_no_paging(kPagingKey);
     adaptation.replace_weights(arguments);
@@ -94,6 +101,44 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
       if (result.isTensor() && result.toTensor().is_same(write.stand_in())) result = write.target();
     }
   }
+}
+
+template <typename Test>
+bool has_any(std::span<const c10::IValue> arguments, const Test& test) {
+  bool found = false;
+  for (const c10::IValue& argument : arguments)
+    for_each_tensor(argument, [&](const at::Tensor& tensor) { found = found || test(tensor); });
+  return found;
+}
+
+bool is_cut(const at::Tensor& tensor) { return CutTensor::of(tensor) != nullptr; }
+
+// For operators that are given a cut tensor or a cut parameter.
+void run_on_team(const Call& call, const OperatorTraits& traits) {
+  const std::span<c10::IValue> arguments = call.arguments();
+  const bool writes_parameter = std::ranges::any_of(
+      traits.written, [&](std::size_t i) { return has_any(arguments.subspan(i, 1), is_paged); });
+  // LoRA comes first, so that its own products are cut as the layer's is.
+  Adaptation adaptation(traits, writes_parameter ? arguments.first(0) : arguments,
+                        /*pins=*/nullptr);
+  const Adaptation::Pause inner_operators;
+  adaptation.replace_weights(arguments);
+  adaptation.note_input(arguments);
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (writes_parameter && std::ranges::count(traits.written, i) > 0) continue;
+    arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) {
+      if (!stands_for_whole(tensor)) return writes_parameter ? make_whole(tensor) : tensor;
+      const bool copies_values = traits.overwrites && !is_recorded(tensor) && !current_graph_task();
+      return writes_parameter || copies_values ? masters_behind(tensor).second
+                                               : as_cut_tensor(tensor);
+    });
+  }
+  if (has_any(arguments, is_cut)) {
+    run_on_cut_tensors(call.op, traits, call.stack);
+  } else {
+    gather_and_run(call, traits);
+  }
+  adaptation.add_to_result(call.results());
 }
 
 // Given all parameters at once, the operator would gather the whole model.
@@ -157,14 +202,6 @@ bool zero_placeholder(const at::Tensor& tensor) {
   return true;
 }
 
-bool has_paged(std::span<const c10::IValue> arguments) {
-  bool found = false;
-  for (const c10::IValue& argument : arguments) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) { found |= is_paged(tensor); });
-  }
-  return found;
-}
-
 // Inside deferred_init, every operator comes here.
 void record(const Call& call, const OperatorTraits& traits) {
   if (traits.kind == Kind::kNeedsNoBytes || traits.kind == Kind::kSetData ||
@@ -177,6 +214,7 @@ void record(const Call& call, const OperatorTraits& traits) {
 
 void page(const Call& call, const OperatorTraits& traits) {
   const std::span<c10::IValue> arguments = call.arguments();
+  const bool has_cut = has_any(arguments, is_cut);
   for (const c10::IValue& argument : arguments) {
     for_each_tensor(argument, [](const at::Tensor& tensor) {
       if (is_paged(tensor)) refuse_outdated(tensor);
@@ -185,14 +223,19 @@ void page(const Call& call, const OperatorTraits& traits) {
   switch (traits.kind) {
     case Kind::kSetData:
       prepare_set_data(arguments[0].toTensor(), arguments[1].toTensor());
-      [[fallthrough]];
+      call.run();
+      return;
     case Kind::kNeedsNoBytes:
+      if (has_cut) break;
       call.run();
       return;
     case Kind::kReshapes:
+      if (has_cut) break;
       reshape_in_place(call);
       return;
     case Kind::kSet:
+      if (has_cut)
+        throw Error("set_ cannot be used with a tensor that is cut over a team; use copy_");
       set_by_copying(call);
       return;
     case Kind::kLazyClone:  // Copy-on-write would share the memory of a unit that will be evicted.
@@ -203,7 +246,7 @@ void page(const Call& call, const OperatorTraits& traits) {
           "a sharded embedding cannot use max_norm: each rank's forward would rewrite different "
           "rows of the weight. Renormalise after each step instead");
     case Kind::kZero:
-      if (zero_placeholder(arguments[0].toTensor())) return;
+      if (!has_cut && zero_placeholder(arguments[0].toTensor())) return;
       break;
     case Kind::kForeach:
       if (!arguments[0].isList() || arguments[0].toListRef().size() < 2) break;
@@ -223,13 +266,18 @@ void page(const Call& call, const OperatorTraits& traits) {
     case Kind::kOrdinary:
       break;
   }
-  gather_and_run(call, traits);
+  if (has_cut || has_any(arguments, stands_for_whole)) {
+    run_on_team(call, traits);
+  } else {
+    gather_and_run(call, traits);
+  }
 }
 
 void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const Call call{op, keys, *stack};
   const OperatorTraits& traits = traits_of(op);
-  const bool needs_paging = has_paged(call.arguments());
+  const bool needs_paging = has_any(
+      call.arguments(), [](const at::Tensor& tensor) { return tensor.key_set().has(kPagingKey); });
   if (is_recording() && !needs_paging) {
     record(call, traits);
     return;

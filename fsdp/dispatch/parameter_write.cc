@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <tuple>
+#include "lockstep/fsdp/dispatch/cut_parameters.h"
 #include "lockstep/fsdp/dispatch/pins.h"
 #include "lockstep/fsdp/libtorch/autograd_bridge.h"
 #include "lockstep/fsdp/libtorch/tensor_arguments.h"
@@ -14,7 +16,7 @@ namespace {
 // cut it is the whole slot.
 Range extent_of(const at::Tensor& view, const Layout& layout, int flat) {
   const Parameter& parameter = layout.parameters[layout.parameter_at(flat, view.storage_offset())];
-  if (parameter.cut_dimension) return parameter.slot;
+  if (parameter.cut) return parameter.slot;
   Range range{view.storage_offset(), view.storage_offset()};
   if (view.numel() == 0) return range;
   ++range.end;
@@ -41,11 +43,8 @@ at::Tensor unrounded(const at::Tensor& tensor, at::ScalarType dtype) {
   const Runtime::Lock lock(model->runtime);
   const int index = model->layout.parameter_at(storage.flat(), tensor.storage_offset());
   const Parameter& parameter = model->layout.parameters[index];
-  const Part whole{{}, {0, parameter.whole_size()}};
-  const Axis& team = model->settings.tensor;
-  const Part box = Part::of(parameter.box(team.coordinate(model->settings.rank), team.size()),
-                            {0, parameter.range.size()});
-  const at::Tensor values = whole.extract(box, parameter.elements_of(model->shards->copy(index)));
+  if (parameter.cut) return tensor;
+  const at::Tensor values = parameter.elements_of(model->shards->copy(index));
   return values.as_strided(
       tensor.sizes(), tensor.strides(),
       values.storage_offset() + tensor.storage_offset() - parameter.range.begin);
@@ -91,6 +90,10 @@ ParameterWrite::ParameterWrite(at::Tensor target)
   if (target_.scalar_type() != model_->layout.flats[flat_].compute_dtype) {
     throw Error("a sharded parameter cannot be written through a view of another dtype");
   }
+  if (stands_for_whole(target_)) {
+    std::tie(values_, stand_in_) = masters_behind(target_);
+    return;
+  }
   check_thread(model_->runtime);
   const Runtime::Lock lock(model_->runtime);
   range_ = extent_of(target_, model_->layout, flat_);
@@ -104,6 +107,10 @@ void ParameterWrite::commit() const {
   if (stand_in_.sizes() != target_.sizes()) {
     throw Error(c10::str("a sharded parameter of shape ", target_.sizes(),
                          " cannot take a result of shape ", stand_in_.sizes()));
+  }
+  if (stands_for_whole(target_)) {
+    write_masters(target_, values_);
+    return;
   }
   const Runtime::Lock lock(model_->runtime);
   model_->shards->write(flat_, range_, values_);

@@ -4,9 +4,20 @@
 #include <utility>
 
 namespace lockstep::internal {
-namespace {
 
-// The rows and the columns of a matrix that `view` has, if it is such a block.
+std::optional<Viewed> viewed_parameter(const at::Tensor& tensor) {
+  if (!tensor.defined() || !is_paged(tensor)) return std::nullopt;
+  const PagedStorage& storage = PagedStorage::of(tensor);
+  if (storage.flat() == PagedStorage::kPlaceholders) return std::nullopt;
+  std::shared_ptr<PagedModel> model = storage.model();
+  if (tensor.scalar_type() != model->layout.flats[storage.flat()].compute_dtype)
+    return std::nullopt;
+  const int index = storage.cut_parameter()
+                        ? *storage.cut_parameter()
+                        : model->layout.parameter_at(storage.flat(), tensor.storage_offset());
+  return Viewed{std::move(model), index};
+}
+
 std::optional<std::array<Range, 2>> block_of(const Parameter& parameter, const at::Tensor& view,
                                              bool is_transposed) {
   const at::Tensor& matrix = parameter.tensor;
@@ -21,19 +32,6 @@ std::optional<std::array<Range, 2>> block_of(const Parameter& parameter, const a
     if (!steps_alike || block[dimension].end > matrix.size(dimension)) return std::nullopt;
   }
   return block;
-}
-
-}  // namespace
-
-std::optional<Viewed> viewed_parameter(const at::Tensor& tensor) {
-  if (!tensor.defined() || !is_paged(tensor)) return std::nullopt;
-  const PagedStorage& storage = PagedStorage::of(tensor);
-  if (storage.flat() == PagedStorage::kPlaceholders) return std::nullopt;
-  std::shared_ptr<PagedModel> model = storage.model();
-  if (tensor.scalar_type() != model->layout.flats[storage.flat()].compute_dtype)
-    return std::nullopt;
-  const int index = model->layout.parameter_at(storage.flat(), tensor.storage_offset());
-  return Viewed{std::move(model), index};
 }
 
 std::optional<Product> find_product(const OperatorTraits& traits,

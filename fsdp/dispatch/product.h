@@ -9,6 +9,7 @@
 #include <optional>
 #include <span>
 
+#include <array>
 #include "lockstep/fsdp/engine/paged_model.h"
 #include "lockstep/fsdp/libtorch/operator_traits.h"
 
@@ -23,6 +24,10 @@ struct Viewed {
 };
 // Nothing unless `tensor` is paged, and has its parameter's dtype.
 std::optional<Viewed> viewed_parameter(const at::Tensor& tensor);
+
+// The rows and the columns of a matrix that a view of two dimensions has, if it is such a block.
+std::optional<std::array<Range, 2>> block_of(const Parameter& parameter, const at::Tensor& view,
+                                             bool is_transposed);
 
 // An operator that computes `factor` times its input, [..., inputs], times a block of a matrix.
 struct Product {

@@ -1,6 +1,8 @@
 #include "lockstep/fsdp/dispatch/set_data.h"
 
 #include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/cuts/cut_tensor.h"
+#include "lockstep/fsdp/dispatch/cut_parameters.h"
 #include "lockstep/fsdp/dispatch/parameter_write.h"
 #include "lockstep/fsdp/engine/paged_model.h"
 #include "lockstep/fsdp/recomputation/write_log.h"
@@ -38,6 +40,12 @@ void release_donor(const at::Tensor& parameter) {
 }  // namespace
 
 void prepare_set_data(const at::Tensor& parameter, const at::Tensor& donor) {
+  if ((stands_for_whole(parameter) && !is_same_view(parameter, donor)) ||
+      CutTensor::of(parameter) != nullptr || CutTensor::of(donor) != nullptr) {
+    throw Error(
+        "set_data cannot be used with a tensor that is cut over a team; use copy_ under "
+        "torch::NoGradGuard");
+  }
   if (!is_paged(parameter) || is_same_view(parameter, donor)) return;
   PagedStorage& storage = PagedStorage::of(parameter);
   if (storage.flat() == PagedStorage::kPlaceholders) Placeholders::refuse_use();

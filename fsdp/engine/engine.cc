@@ -101,6 +101,13 @@ void Engine::take_over(const std::shared_ptr<Engine>& handle) {
   placeholders_ = std::make_unique<Placeholders>(layout(), paged, runtime().device());
   paged_.placeholders = placeholders_.get();
   shards_.take_from_module(paged);
+  context_.share_generators();
+  context_.context_axis->reduced_parameter = [this](const at::Tensor& view) {
+    if (!is_paged(view) || PagedStorage::of(view).model().get() != &paged_) return at::Tensor();
+    return layout()
+        .parameters[layout().parameter_at(PagedStorage::of(view).flat(), view.storage_offset())]
+        .tensor;
+  };
   local_tensors_.start();
   tracker_.tap_parameters(handle);
   placeholders_->take_cleared();
@@ -133,12 +140,18 @@ ShardStats Engine::stats() const {
   stats.buffer_bytes = context_.pool.allocated_bytes();
   stats.swap_bytes = context_.offloader->swap_bytes();
   stats.staging_bytes = context_.offloader->staging_bytes();
+  for (const AxisRef& axis : {context_.tensor_axis, context_.context_axis}) {
+    stats.team_collectives += axis->collectives;
+    stats.team_traffic_bytes += axis->traffic_bytes;
+    for (const auto& [name, bytes] : axis->gathered_for)
+      stats.operators_without_rule[name] += bytes;
+  }
   return stats;
 }
 
 void Engine::begin_weighted_backward(double weight) {
   runtime().sequencer().catch_up();
-  if (context_.team.size() > 1) {
+  if (context_.tensor_axis->members() * context_.context_axis->members() > 1) {
     runtime().sequencer().note_for_team(encode(weight),
                                         absl::StrCat("a backward of weight ", weight));
   }

@@ -118,8 +118,8 @@ class Engine final : public Participant {
   std::unique_ptr<Placeholders> placeholders_;
   std::shared_ptr<BackwardListener> listener_;
   bool has_backward_after_clearing_ = false;  // It counts once the clearing has taken effect.
-  PagedModel paged_{context_.runtime, context_.layout, context_.settings, &context_.team,
-                    &pager_,          &tracker_,       &shards_};
+  PagedModel paged_{context_.runtime,      context_.layout, context_.settings, context_.tensor_axis,
+                    context_.context_axis, &pager_,         &tracker_,         &shards_};
   ModelState state_;
 };
 

@@ -31,6 +31,15 @@ std::string merge_fingerprints(std::string_view a, std::string_view b) {
   return encode(merged);
 }
 
+at::Tensor stand_for_whole(const std::weak_ptr<PagedModel>& model, const Flat& flat,
+                           const Parameter& parameter, int index) {
+  const auto bytes =
+      parameter.whole_size() * static_cast<std::int64_t>(c10::elementSize(flat.compute_dtype));
+  return c10::make_intrusive<PagedStorage>(model, parameter.flat, bytes, flat.storage->device(),
+                                           index)
+      ->make_tensor(flat.compute_dtype, parameter.whole_shape, parameter.whole_strides, 0);
+}
+
 void reserve_shards(ModelContext& context) {
   std::vector<std::int64_t> sizes;
   for (const Flat& flat : context.layout.flats) {
@@ -54,12 +63,17 @@ InitialValues::InitialValues(ModelContext& context, const std::weak_ptr<PagedMod
     flat.storage = c10::make_intrusive<PagedStorage>(model, index, flat.bytes(flat.compute_dtype),
                                                      context.runtime.device());
     for (const int member : flat.parameters) {
-      const Parameter& parameter = context.layout.parameters[member];
+      Parameter& parameter = context.layout.parameters[member];
       origins_[member].lineage = lineage_of(parameter.tensor);
       if (!origins_[member].lineage) origins_[member].values = parameter.tensor.variable_data();
       parameter.tensor.mutable_grad().reset();
-      parameter.tensor.set_data(flat.storage->make_tensor(
-          flat.compute_dtype, parameter.box_shape, parameter.box_strides, parameter.range.begin));
+      const at::Tensor box = flat.storage->make_tensor(
+          flat.compute_dtype, parameter.box_shape, parameter.box_strides, parameter.range.begin);
+      parameter.tensor.set_data(parameter.cut ? stand_for_whole(model, flat, parameter, member)
+                                              : box);
+      box.unsafeGetTensorImpl()->set_version_counter(
+          parameter.tensor.unsafeGetTensorImpl()->version_counter());
+      parameter.paged_box = parameter.cut ? box : parameter.tensor;
     }
   }
   if (context.runtime.size() > 1) compare_with_other_ranks();

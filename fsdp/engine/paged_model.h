@@ -13,7 +13,8 @@ struct PagedModel {
   Runtime& runtime;
   const Layout& layout;
   const Settings& settings;
-  Team* const team ABSL_PT_GUARDED_BY(runtime_lock);
+  const AxisRef& tensor_axis;
+  const AxisRef& context_axis;
   Pager* const pager ABSL_PT_GUARDED_BY(runtime_lock);
   BackwardTracker* const tracker ABSL_PT_GUARDED_BY(runtime_lock);
   Shards* const shards ABSL_PT_GUARDED_BY(runtime_lock);

@@ -121,8 +121,8 @@ void Shards::store(int index, const Range& range, const at::Tensor& values, cons
   const Flat& flat = context_.layout.flats[index];
   // The first active rank that has the same box gives the values. All want the whole range, for
   // their gathered copies.
-  const bool is_cut = context_.layout.parameters[context_.layout.parameter_at(index, range.begin)]
-                          .cut_dimension.has_value();
+  const bool is_cut =
+      context_.layout.parameters[context_.layout.parameter_at(index, range.begin)].cut.has_value();
   std::vector<int> alike = ranks_along(
       settings.rank, {settings.replicate, settings.shard, is_cut ? Axis() : settings.tensor});
   std::ranges::sort(alike);

@@ -6,6 +6,8 @@
 #include <utility>
 
 #include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/cuts/cut_tensor.h"
+#include "lockstep/fsdp/cuts/moves.h"
 
 namespace lockstep::internal {
 namespace {
@@ -73,7 +75,18 @@ void BackwardTracker::receive_part(int parameter, const at::Tensor& gradient) {
 }
 
 void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
-  receive_part(parameter, gradient);
+  const std::optional<Cut>& cut = context_.layout.parameters[parameter].cut;
+  const CutTensor* given = gradient.defined() ? CutTensor::of(gradient) : nullptr;
+  if (given != nullptr && cut && given->cut == cut && given->axis == context_.tensor_axis &&
+      gradient.use_count() == 1) {
+    // By reference, or it would pass for one that somebody else has too, and be copied.
+    receive_part(parameter, given->part);
+  } else if (given != nullptr || (cut && gradient.defined())) {
+    receive_part(parameter,
+                 cut ? part_under(gradient, context_.tensor_axis, *cut) : make_whole(gradient));
+  } else {
+    receive_part(parameter, gradient);
+  }
   const int flat = context_.layout.parameters[parameter].flat;
   if (!is_last_for_flat(current_graph_task().value_or(-1), flat)) return;
   pager_.finish_flat(flat);

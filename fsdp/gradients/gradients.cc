@@ -62,6 +62,7 @@ std::vector<Ledger::Share> Gradients::complete(const Attendance& attendance) {
   reducer_.await();
 
   std::optional<double> divisor = divide_factor_;
+  if (divisor) *divisor *= context_.settings.context.size();
   const std::optional<JoinRules>& join = context_.runtime.sequencer().join();
   if (!divisor && join && join->divide_by_initial_world_size)
     divisor = context_.settings.team_count();
@@ -179,8 +180,7 @@ at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradien
   Uses uses;
   for (const Gradient& gradient : gradients) {
     // Teammates have the same gradient for what is not cut.
-    if (!context_.settings.leads_team() &&
-        !context_.layout.parameters[gradient.parameter].cut_dimension)
+    if (!context_.settings.leads_team() && !context_.layout.parameters[gradient.parameter].cut)
       continue;
     scales.push_back(gradient.scale);
     jobs.push_back({{gradient.sum, Access::kRead}});

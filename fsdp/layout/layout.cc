@@ -32,10 +32,6 @@ std::vector<std::int64_t> row_major_strides(at::IntArrayRef shape) {
   return {strides.begin(), strides.end()};
 }
 
-Range slice_for(int member, int members, std::int64_t size) {
-  return {size * member / members, size * (member + 1) / members};
-}
-
 // A parameter that is not cut keeps a memory format such as channels-last.
 Parameter shapes_of(const NamedTensor& named, const Settings& settings) {
   const at::Tensor& tensor = named.tensor;
@@ -43,13 +39,11 @@ Parameter shapes_of(const NamedTensor& named, const Settings& settings) {
   parameter.name = named.name;
   parameter.tensor = tensor;
   parameter.whole_shape = parameter.box_shape = tensor.sizes().vec();
-  parameter.cut_dimension = settings.cut_dimension(tensor);
-  if (const auto& cut = parameter.cut_dimension) {
-    parameter.box_shape[*cut] = slice_for(settings.tensor.coordinate(settings.rank),
-                                          settings.tensor.size(), tensor.size(*cut))
-                                    .size();
-  }
-  const bool keeps_strides = !parameter.cut_dimension && tensor.is_non_overlapping_and_dense();
+  parameter.cut = settings.cut_of(tensor);
+  if (parameter.cut)
+    parameter.box_shape = parameter.cut->part_shape(
+        tensor.sizes(), settings.tensor.coordinate(settings.rank), settings.tensor.size());
+  const bool keeps_strides = !parameter.cut && tensor.is_non_overlapping_and_dense();
   parameter.whole_strides =
       keeps_strides ? tensor.strides().vec() : row_major_strides(tensor.sizes());
   parameter.box_strides =
@@ -87,14 +81,15 @@ std::vector<int> all_indices(int count) {
 
 std::int64_t Parameter::whole_size() const { return c10::multiply_integers(whole_shape); }
 
-bool Parameter::is_row_major() const { return cut_dimension || tensor.is_contiguous(); }
+bool Parameter::is_row_major() const { return cut || tensor.is_contiguous(); }
 
 Box Parameter::box(int member, int members) const {
-  if (!cut_dimension || whole_size() == 0) return {};
-  const std::int64_t size = whole_shape[*cut_dimension];
-  const std::int64_t stride = whole_strides[*cut_dimension];
-  const Range slice = slice_for(member, members, size);
-  return {size * stride, {slice.begin * stride, slice.end * stride}};
+  if (!cut || whole_size() == 0) return {};
+  const std::int64_t size = whole_shape[cut->dimension];
+  const std::int64_t stride = whole_strides[cut->dimension];
+  return {
+      size / cut->groups * stride,
+      {cut->begin(size, member, members) * stride, cut->begin(size, member + 1, members) * stride}};
 }
 
 at::Tensor Parameter::elements_of(const at::Tensor& whole) const {

@@ -28,10 +28,11 @@ inline at::ScalarType at_least_float(at::ScalarType dtype) {
 // cut over a team.
 struct Parameter {
   std::string name;
-  at::Tensor tensor;  // The module's own. Once sharded, it has the box's shape.
+  at::Tensor tensor;     // The module's own, which keeps the whole shape.
+  at::Tensor paged_box;  // What lies in the flat. If it is not cut, that is `tensor`.
   std::vector<std::int64_t> whole_shape;
   std::vector<std::int64_t> whole_strides;
-  std::optional<std::int64_t> cut_dimension;
+  std::optional<Cut> cut;
   std::vector<std::int64_t> box_shape;
   std::vector<std::int64_t> box_strides;
   int flat = 0;

@@ -7,7 +7,7 @@
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/collectives/runtime.h"
-#include "lockstep/collectives/team.h"
+#include "lockstep/fsdp/cuts/team_axis.h"
 #include "lockstep/fsdp/layout/direction.h"
 #include "lockstep/fsdp/layout/layout.h"
 #include "lockstep/fsdp/shard_stats.h"
@@ -48,11 +48,28 @@ struct ModelContext {
         replica_group(runtime.group(ranks_along(runtime.rank(), {settings.replicate}))),
         copy_ranks(ranks_along(runtime.rank(), {settings.shard, settings.tensor})),
         copy_group(runtime.group(copy_ranks)),
-        team(runtime, ranks_along(runtime.rank(), {settings.tensor})),
+        tensor_axis(std::make_shared<TeamAxis>(runtime, TeamAxis::Kind::kTensor,
+                                               ranks_along(runtime.rank(), {settings.tensor}))),
+        context_axis(std::make_shared<TeamAxis>(runtime, TeamAxis::Kind::kContext,
+                                                ranks_along(runtime.rank(), {settings.context}))),
         layout(plan, settings),
         pool(streams, runtime.device()),
         offloader(std::make_shared<Offloader>(settings.tiers, streams, runtime.device(),
-                                              runtime.monitor().timeout())) {}
+                                              runtime.monitor().timeout())) {
+    tensor_axis->scatters_sums = settings.is_sequence_parallel;
+  }
+  ModelContext(const ModelContext&) = delete;
+  ModelContext& operator=(const ModelContext&) = delete;
+  ~ModelContext() {
+    tensor_axis->retire();
+    context_axis->retire();
+  }
+
+  // Collective over the team. Its whole tensors are alike only if its random numbers are.
+  void share_generators() const {
+    context_axis->share_generators();
+    tensor_axis->share_generators();
+  }
 
   // A request about `subject`, which belongs to `unit`. Forward comes before backward, then the
   // earlier model, then the unit that is reached first.
@@ -87,7 +104,8 @@ struct ModelContext {
   // They have one copy of the model between them: the shard groups of all of a team's members.
   std::vector<int> copy_ranks;
   Transport& copy_group;
-  Team team;
+  AxisRef tensor_axis;
+  AxisRef context_axis;
   Layout layout;
   BufferPool pool;
   std::shared_ptr<Offloader> offloader;  // Streams' tasks share it.

@@ -13,6 +13,7 @@ namespace {
 constexpr const char* kShard = "shard";
 constexpr const char* kReplicate = "replicate";
 constexpr const char* kTensor = "tensor";
+constexpr const char* kContext = "context";
 
 std::string name_of(Strategy strategy) {
   constexpr std::array kNames{"ZeRO-3", "ZeRO-2", "ZeRO-1", "DDP"};
@@ -31,10 +32,11 @@ Mesh mesh_of(const ShardOptions& options, const World& world) {
   // Rebuilt, in case it was made for another world.
   Mesh mesh(world, options.mesh()->dimensions());
   for (const Mesh::Dimension& dimension : mesh.dimensions()) {
-    if (dimension.name == kShard || dimension.name == kReplicate) continue;
-    if (dimension.name == kTensor && !OptionsAccess::cuts(options).empty()) continue;
-    throw Error(absl::StrCat("fully_shard knows the mesh dimensions 'shard' and 'replicate', not '",
-                             dimension.name, "'"));
+    if (std::ranges::count(std::array{kReplicate, kShard, kContext, kTensor}, dimension.name) > 0)
+      continue;
+    throw Error(absl::StrCat(
+        "fully_shard knows the mesh dimensions 'replicate', 'shard', 'context' and 'tensor', not '",
+        dimension.name, "'"));
   }
   if (ddp && mesh.size(kShard) > 1) {
     throw Error(
@@ -81,19 +83,20 @@ void check_resharding(Strategy strategy, std::optional<bool> reshard, std::optio
   }
 }
 
-UnitSettings resolve(const UnitOptions& unit, bool is_root, Strategy strategy, const Mesh& mesh) {
+UnitSettings resolve(const UnitOptions& unit, bool is_root, Strategy strategy,
+                     const std::vector<int>& shards, int rank) {
   UnitSettings settings{*unit.mixed_precision()};
   check_dtype("param_dtype", settings.precision.param_dtype());
   check_dtype("reduce_dtype", settings.precision.reduce_dtype());
   check_dtype("output_dtype", settings.precision.output_dtype());
   const std::optional<int> size = unit.reshard_group_size();
-  check_resharding(strategy, unit.reshard_after_forward(), size, mesh.size(kShard));
+  check_resharding(strategy, unit.reshard_after_forward(), size, static_cast<int>(shards.size()));
   // The root is used at both ends of a pass.
   settings.kept = strategy != Strategy::kZero3 ||
                   !unit.reshard_after_forward().value_or(size.has_value() || !is_root);
-  if (size && *size < mesh.size(kShard)) {
-    const std::vector<int> all = mesh.ranks(kShard);
-    const auto first = all.begin() + (mesh.coordinate(kShard) / *size * *size);
+  if (size && *size < std::ssize(shards)) {
+    const auto first =
+        shards.begin() + ((std::ranges::find(shards, rank) - shards.begin()) / *size * *size);
     settings.reshard_ranks.assign(first, first + *size);
   }
   return settings;
@@ -119,12 +122,17 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
   replicate = {mesh, kReplicate};
   shard = {mesh, kShard};
   tensor = {mesh, kTensor};
-  for (const auto& [parameter, dimension] : OptionsAccess::cuts(chosen)) {
-    TORCH_INTERNAL_ASSERT(dimension >= 0 && dimension < parameter.dim());
-    if (tensor.size() > 1) cuts[parameter.unsafeGetTensorImpl()] = dimension;
-  }
+  context = {mesh, kContext};
+  Axis& summed = strategy == Strategy::kDdp ? replicate : shard;
+  const std::optional<Axis> with_context = summed.joined_with(context);
+  if (!with_context)
+    throw Error(absl::StrCat("in the mesh, 'context' must come straight after '",
+                             strategy == Strategy::kDdp ? kReplicate : kShard, "'"));
+  summed = *with_context;
+  cuts = plan_cuts(chosen, plan, tensor.size());
+  is_sequence_parallel = tensor.size() > 1 && chosen.tensor_parallel()->sequence_parallel();
   check_resharding(strategy, chosen.reshard_after_forward(), chosen.reshard_group_size(),
-                   mesh.size(kShard));
+                   shard.size());
   if (gather_budget_bytes) require_zero3(strategy, "gather_budget_bytes");
   if (gather_budget_bytes.value_or(0) < 0) throw Error("gather_budget_bytes cannot be negative");
   if (strategy == Strategy::kDdp && (all_gather || reduce_scatter)) {
@@ -141,11 +149,12 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
     }
   }
   for (const UnitPlan::Unit& unit : plan.units) {
-    units.push_back(resolve(options_for(unit.name, chosen), units.empty(), strategy, mesh));
+    units.push_back(resolve(options_for(unit.name, chosen), units.empty(), strategy,
+                            ranks_along(rank, {shard}), rank));
   }
 }
 
-std::optional<std::int64_t> Settings::cut_dimension(const at::Tensor& parameter) const {
+std::optional<Cut> Settings::cut_of(const at::Tensor& parameter) const {
   const auto found = cuts.find(parameter.unsafeGetTensorImpl());
   return found == cuts.end() ? std::nullopt : std::optional(found->second);
 }
@@ -165,11 +174,11 @@ std::vector<std::string> Settings::describe(const UnitPlan& plan) const {
                                  name_of(units[i].precision.reduce_dtype()),
                                  " and reshard_group_size ", units[i].reshard_ranks.size()));
     for (const NamedTensor& parameter : plan.units[i].parameters) {
-      if (const auto cut = cut_dimension(parameter.tensor)) {
-        lines.push_back(absl::StrCat("'", parameter.name, "' cut along dimension ", *cut,
-                                     " over ranks ", absl::StrJoin(ranks_along(0, {tensor}), ", "),
-                                     ", and sharded over ranks ",
-                                     absl::StrJoin(ranks_along(0, {shard}), ", ")));
+      if (const auto cut = cut_of(parameter.tensor)) {
+        lines.push_back(absl::StrCat(
+            "'", parameter.name, "' cut along dimension ", cut->dimension, " in ", cut->groups,
+            " groups", " over ranks ", absl::StrJoin(ranks_along(0, {tensor}), ", "),
+            ", and sharded over ranks ", absl::StrJoin(ranks_along(0, {shard}), ", ")));
       }
     }
   }
@@ -177,8 +186,13 @@ std::vector<std::string> Settings::describe(const UnitPlan& plan) const {
 }
 
 std::string Settings::describe_strategy() const {
-  return absl::StrCat(name_of(strategy), " (shards: ", shard.size(),
-                      ", replicas: ", replicate.size(), tiers.describe(), ")");
+  return absl::StrCat(
+      name_of(strategy), " (shards: ", shard.size(), ", replicas: ", replicate.size(),
+      context.size() > 1 ? absl::StrCat(", context: ", context.size()) : "",
+      tensor.size() > 1 ? absl::StrCat(", tensor: ", tensor.size(),
+                                       is_sequence_parallel ? " with the sequence" : "")
+                        : "",
+      tiers.describe(), ")");
 }
 
 }  // namespace lockstep::internal

@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-#include <map>
 #include <optional>
 #include "lockstep/collectives/axis.h"
+#include "lockstep/fsdp/layout/cut_plan.h"
 #include "lockstep/fsdp/layout/unit_plan.h"
 #include "lockstep/fsdp/shard_options.h"
 #include "lockstep/offload/offloader.h"
@@ -30,7 +30,8 @@ struct Settings {
   // "ZeRO-3 (shards: 4, replicas: 2)"
   std::string describe_strategy() const;
 
-  std::optional<std::int64_t> cut_dimension(const at::Tensor& parameter) const;
+  std::optional<Cut> cut_of(const at::Tensor& parameter) const;
+  // Those whose gradients are summed. Along the context, each rank counts as a team.
   int team_count() const { return replicate.size() * shard.size(); }
   // One rank stands for its team wherever teammates would count the same thing.
   bool leads_team() const { return tensor.coordinate(rank) == 0; }
@@ -38,10 +39,13 @@ struct Settings {
   Strategy strategy;
   Tiers tiers;
   int rank;
+  // The context is part of one of the first two as well.
   Axis replicate;
   Axis shard;
-  Axis tensor;  // Along it lies a team.
-  std::map<const c10::TensorImpl*, std::int64_t> cuts;
+  Axis context;
+  Axis tensor;
+  Cuts cuts;
+  bool is_sequence_parallel = false;
   std::vector<UnitSettings> units;
   std::optional<std::int64_t> gather_budget_bytes;
   CustomCollective all_gather;

@@ -21,13 +21,16 @@ void set_throws_on_access(c10::StorageImpl& storage, bool throws) {
 }
 
 PagedStorage::PagedStorage(std::weak_ptr<PagedModel> model, int flat, std::int64_t bytes,
-                           c10::Device device)
+                           c10::Device device, std::optional<int> cut_parameter)
     : StorageImpl(use_byte_size_t(), bytes, at::DataPtr(nullptr, device), /*allocator=*/nullptr,
                   /*resizable=*/false),
       model_(std::move(model)),
-      flat_(flat) {
+      flat_(flat),
+      cut_parameter_(cut_parameter) {
   release_data_and_set_meta_custom_data_ptr_error_msg_(
-      flat == kPlaceholders
+      cut_parameter ? "This parameter is cut over a team, so no rank has its memory. To read it, "
+                      "use ShardedModel::full_parameter."
+      : flat == kPlaceholders
           ? "This gradient is sharded by Lockstep, and grad() is only a placeholder. To read it, "
             "use ShardedModel::full_gradient."
           : "This parameter is sharded by Lockstep, so its memory can be used directly (data_ptr, "

@@ -15,8 +15,10 @@ namespace lockstep::internal {
 
 struct PagedModel;
 
-// Views and autograd's saved tensors inherit the key.
-inline bool is_paged(const at::Tensor& tensor) { return tensor.key_set().has(kPagingKey); }
+// Views and autograd's saved tensors inherit the key. A cut tensor has it too, and no storage.
+inline bool is_paged(const at::Tensor& tensor) {
+  return tensor.key_set().has(kPagingKey) && tensor.has_storage();
+}
 
 // Turns on or off the error that a storage was given to throw when its pointer is asked for.
 void set_throws_on_access(c10::StorageImpl& storage, bool throws);
@@ -28,7 +30,8 @@ class PagedStorage final : public c10::StorageImpl {
   // In place of a flat's index: the storage behind gradient placeholders, which never opens.
   static constexpr int kPlaceholders = -1;
 
-  PagedStorage(std::weak_ptr<PagedModel> model, int flat, std::int64_t bytes, c10::Device device);
+  PagedStorage(std::weak_ptr<PagedModel> model, int flat, std::int64_t bytes, c10::Device device,
+               std::optional<int> cut_parameter = std::nullopt);
 
   // Of a tensor that is_paged().
   static PagedStorage& of(const at::Tensor& tensor);
@@ -36,6 +39,9 @@ class PagedStorage final : public c10::StorageImpl {
   // Throws if the user has let go of the ShardedModel.
   std::shared_ptr<PagedModel> model() const;
   int flat() const { return flat_; }
+  // Set if this only stands for the whole of that parameter, of which the flat has a box. It then
+  // never has memory.
+  std::optional<int> cut_parameter() const { return cut_parameter_; }
 
   // Borrows the memory of `buffer`, or gives it up if that is undefined. The storage must be
   // closed.
@@ -57,6 +63,7 @@ class PagedStorage final : public c10::StorageImpl {
  private:
   std::weak_ptr<PagedModel> model_;
   int flat_;
+  std::optional<int> cut_parameter_;
   void* memory_ = nullptr;
   bool is_open_ = false;
   std::map<std::int64_t, std::int64_t> outdated_;                       // Ends, by beginning.

@@ -24,7 +24,7 @@ Transfer from_shards(ModelContext& context, int parameter, const Slab& owned, co
       .wanted_by = [wanted, receiver](
                        int rank) { return rank == receiver.value_or(rank) ? wanted : Part(); },
       .dtype = owned.dtype()};
-  const bool is_cut = context.layout.parameters[parameter].cut_dimension.has_value();
+  const bool is_cut = context.layout.parameters[parameter].cut.has_value();
   for (int member = 0; member < std::ssize(context.copy_ranks); ++member) {
     const int rank = context.copy_ranks[member];
     // Teammates have the same elements of what is not cut.

@@ -434,6 +434,18 @@ void use_lora(const ls::World& world, const fs::path& folder) {
   TORCH_CHECK(first_of(ls::causal_attention(ones, ones, ones, options)) == 1);
 }
 
+void use_teams(const ls::World& world) {
+  auto plan = ls::TensorParallelPlan().columns("first").vocabulary("first").rows("second");
+  plan.fan_in_fan_out(false).sequence_parallel(true);
+  Net net;
+  const auto sharded = ls::fully_shard(
+      net, world, ls::ShardOptions().mesh(ls::Mesh(world, {{"context"}})).tensor_parallel(plan));
+  TORCH_CHECK(first_of(ls::whole(sharded.cut_tokens(at::ones({1, 8}), 1).mul(2))) == 2);
+  const ls::ShardStats stats = sharded.stats();
+  TORCH_CHECK(stats.team_traffic_bytes >= stats.team_collectives &&
+              stats.operators_without_rule.empty());
+}
+
 // fs::remove_all crashes in a program that links PyTorch's wheel.
 void remove_tree(const fs::path& path) {
   if (fs::is_directory(path)) {
@@ -464,6 +476,7 @@ int main() {
   use_loading_and_keeping(world, folder);
   use_edits(world);
   use_lora(world, folder);
+  use_teams(world);
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();

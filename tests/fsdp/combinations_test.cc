@@ -28,21 +28,30 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
   Dice dice(seed);
   const FusedModel model{.recomputes = dice.one_in(2),
                          .keeps_products = dice.one_in(2),
-                         .is_partly_frozen = dice.one_in(3)};
-  const int team_size = ranks > 1 && dice.one_in(3) ? (ranks == 3 ? 3 : 2) : 1;
+                         .is_partly_frozen = dice.one_in(3),
+                         .sequence_parallel = dice.one_in(2)};
+  const auto axis_size = [&](int left) { return left > 1 && dice.one_in(3) ? 2 + (left % 2) : 1; };
+  const int tensor_size = axis_size(ranks);
+  const int context_size = axis_size(ranks / tensor_size);
+  const int team_size = tensor_size * context_size;
   const int teams = ranks / team_size;
-  const CutModel cut{.dimension = dice.below(2), .recomputes = model.recomputes};
+  const bool is_fused = team_size == 1 || (tensor_size < 3 && !dice.one_in(3));
+  const CutModel cut{.groups = 1 + dice.below(2),
+                     .sequence_parallel = model.sequence_parallel,
+                     .recomputes = model.recomputes};
   // The longer runs come to agree ahead.
   const int most_steps = dice.one_in(3) ? 6 : 3;
   std::vector<int> steps(teams);
   for (int& count : steps) count = dice.below(most_steps + 1);
   steps[dice.below(teams)] = most_steps;
-  Scenario scenario{.model = [=] { return team_size > 1 ? make_cut(cut) : make_fused(model); },
+  Scenario scenario{.model = [=] { return is_fused ? make_fused(model) : make_cut(cut); },
                     .epochs = {make_epoch(steps, 1 + dice.below(2), seed)},
                     .optimizer = dice.one_in(2) ? OptimizerKind::kAdamW : OptimizerKind::kMomentum,
                     .sync_last_only = dice.one_in(2),
                     .all_reduce_last_only = dice.one_in(2),
-                    .team_size = team_size};
+                    .tensor_size = tensor_size,
+                    .context_size = context_size,
+                    .token_dimension = dice.below(2)};
   if (dice.one_in(3))
     scenario.optimizer = dice.one_in(2) ? OptimizerKind::kLamb : OptimizerKind::kLambPerTensor;
   if (dice.one_in(2)) scenario.clip = 0.5;
@@ -54,9 +63,12 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
   scenario.configure = [strategy, offload = random_offload(dice, folder)](ShardOptions& options) {
     options.strategy(strategy).offload(offload);
   };
-  if (team_size == 1 && !scenario.compute_dtype && dice.one_in(2)) {
+  if (!scenario.compute_dtype && dice.one_in(2)) {
+    using Names = std::vector<std::string>;
     scenario.lora =
-        LoraOptions(1 + dice.below(3), {"0", "1"}).alpha(3).fan_in_fan_out(dice.one_in(2));
+        LoraOptions(1 + dice.below(3), is_fused ? Names{"0", "1"} : Names{"wide", "second"})
+            .alpha(3)
+            .fan_in_fan_out(dice.one_in(2));
   }
   return scenario;
 }

@@ -249,7 +249,10 @@ TEST_F(Lora, WhatItCannotAdaptIsNamed) {
                   throws(message));
     }
     EXPECT_THAT(
-        [&] { (void)fully_shard(net, world, ShardOptions().lora(kLora).gather_budget_bytes(-1)); },
+        [&] {
+          (void)fully_shard(net, world,
+                            ShardOptions().lora(LoraOptions(2, {"first"})).gather_budget_bytes(-1));
+        },
         throws("negative"));
     EXPECT_TRUE(net.first->weight.requires_grad());
     EXPECT_EQ(net.first->parameters().size(), 2);

@@ -93,7 +93,7 @@ TEST(FullyShard, RefusesContradictoryOptionsByName) {
     EXPECT_THAT([&] { Mesh(world, {{"a", 2}, {"a", 2}}); }, throws("different name"));
     EXPECT_THAT([&] { Mesh(world, {{"a"}, {"b"}}); }, throws("only one may be -1"));
     const auto with = [](Strategy strategy) { return ShardOptions().strategy(strategy); };
-    expect_refused(ShardOptions().mesh(Mesh(world, {{"tensor", 2}, {"shard", 2}})), "not 'tensor'");
+    expect_refused(ShardOptions().mesh(Mesh(world, {{"rows", 2}, {"shard", 2}})), "not 'rows'");
     expect_refused(with(Strategy::kDdp).mesh(Mesh(world, {{"shard"}})), "DDP shards nothing");
     expect_refused(with(Strategy::kZero2).reshard_after_forward(true),
                    "reshard_after_forward(true) contradicts the strategy ZeRO-2");

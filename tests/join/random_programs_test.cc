@@ -80,14 +80,17 @@ void random_collective(const World& world, const Epoch& epoch, std::size_t step,
 
 Scenario random_scenario(std::uint64_t seed, int teams, int team_size) {
   Dice dice(seed);
-  const CutModel kind{
-      .dimension = dice.below(2), .frozen_tower = dice.one_in(3), .recomputes = dice.one_in(3)};
+  const CutModel kind{.groups = 1 + dice.below(2),
+                      .sequence_parallel = dice.one_in(2),
+                      .frozen_tower = dice.one_in(3),
+                      .recomputes = dice.one_in(3)};
   Scenario scenario{.model = [kind] { return make_cut(kind); },
                     .epochs = {},
                     .optimizer = static_cast<OptimizerKind>(dice.below(3)),
                     .divisor = static_cast<Divisor>(dice.below(3)),
                     .sync_last_only = dice.one_in(2),
-                    .team_size = team_size};
+                    .tensor_size = team_size};
+  if (team_size > 1 && dice.one_in(3)) std::swap(scenario.tensor_size, scenario.context_size);
   for (int epochs = 1 + dice.below(2); epochs > 0; --epochs) {
     scenario.epochs.push_back(random_epoch(dice, teams, scenario.divisor == Divisor::kWeight));
   }

@@ -1,9 +1,10 @@
-// Ranks that share a batch, with one linear layer cut over them.
+// Ranks that share a batch, with two linear layers cut over them.
 
 #include <torch/utils.h>
 #include <chrono>
 #include <numeric>
 
+#include <csignal>
 #include "lockstep/lockstep.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
@@ -12,20 +13,20 @@
 namespace lockstep::testing {
 namespace {
 
-Twins cut_twins(const World& world, int team_size, std::int64_t dimension = 0,
+Twins cut_twins(const World& world, int team_size, std::int64_t groups = 1,
                 const MixedPrecisionPolicy& policy = {}) {
   return make_twins(
-      world, [dimension] { return make_cut({dimension}); },
+      world, [groups] { return make_cut({groups}); },
       [&](ShardOptions& options) {
         options.mesh(Mesh(world, {{"shard"}, {"tensor", team_size}})).mixed_precision(policy);
       });
 }
 
-TEST(Teams, EachRankHasOnlyItsBoxAndTheNormCountsEachElementOnce) {
+TEST(Teams, ParametersKeepTheirShapesAndTheNormCountsEachElementOnce) {
   on_ranks(6, [](const World& world) {
-    for (const std::int64_t dimension : {0, 1}) {
-      const auto [plain, model, sharded] = cut_twins(world, 3, dimension);
-      EXPECT_EQ(model.parameter("second.weight").size(dimension), world.rank() % 3 == 0 ? 2 : 3);
+    for (const std::int64_t groups : {1, 2}) {
+      const auto [plain, model, sharded] = cut_twins(world, 3, groups);
+      EXPECT_EQ(model.parameter("wide.weight").sizes(), plain.parameter("wide.weight").sizes());
       const auto team = static_cast<std::uint64_t>(world.rank() / 3);
       sharded.backward(model.loss({team, 3}), 3);
       ((plain.loss({0, 3}) + plain.loss({1, 3})) / 6).backward();
@@ -54,7 +55,7 @@ TEST(Teams, WritesReachEveryBoxInMasterPrecision) {
       weight[5].fill_(7);
     }
     join.finish();
-    expect_same_whole_weights(sharded, plain, 1e-15);
+    expect_same_weights(model, plain, 1e-15);
     EXPECT_TRUE(is_close(model.loss({1}), plain.loss({1}), 0.1));
   });
 }
@@ -63,6 +64,7 @@ TEST(Teams, ARandomWriteLeavesTeammatesWithOneValueOfWhatIsNotCut) {
   on_ranks(4, [](const World& world) {
     const auto [plain, model, sharded] = cut_twins(world, 2);
     const torch::NoGradGuard no_grad;
+    torch::manual_seed(world.rank());
     const at::Tensor gain = model.parameter("gain").normal_();
     const std::vector<at::Tensor> all = world.all_gather(gain);
     for (const at::Tensor& theirs : all) EXPECT_TRUE(is_close(theirs, all[0]));
@@ -77,8 +79,8 @@ TEST_F(TeamCheckpoints, ResumeUnderAnyOtherLayout) {
     const auto reference_optimizer =
         make_reference_optimizer(OptimizerKind::kAdamW, reference.plain);
     std::uint64_t step = 0;
-    for (const auto& [team_size, dimension] : {std::pair{3, 1}, {2, 0}, {1, 0}, {6, 1}}) {
-      const auto [unused, model, sharded] = cut_twins(world, team_size, dimension);
+    for (const auto& [team_size, groups] : {std::pair{3, 2}, {2, 3}, {1, 1}, {6, 1}}) {
+      const auto [unused, model, sharded] = cut_twins(world, team_size, groups);
       Optimizer optimizer = make_optimizer(OptimizerKind::kAdamW, sharded);
       Checkpointer checkpointer(world);
       checkpointer.add("model", sharded);
@@ -90,7 +92,7 @@ TEST_F(TeamCheckpoints, ResumeUnderAnyOtherLayout) {
       reference_optimizer->zero_grad();
       reference.plain.loss({step}).backward();
       reference_optimizer->step();
-      expect_same_whole_weights(sharded, reference.plain);
+      expect_same_weights(model, reference.plain);
       checkpointer.save(folder_ / std::to_string(++step));
     }
   });
@@ -123,7 +125,7 @@ void expect_divergence(const std::vector<std::string>& shown,
 
 TEST(Teams, AnotherShapeIsNamed) {
   expect_divergence(
-      {"cut_linear on Double[3, 8]", "cut_linear on Double[4, 8]"},
+      {"of Double[3, 8] for aten::", "of Double[4, 8] for aten::"},
       [](const Twins& twins, bool strays) { twins.model.loss({1, strays ? 4 : 3}).backward(); });
 }
 
@@ -134,10 +136,11 @@ TEST(Teams, AnotherBranchIsNamed) {
 }
 
 TEST(Teams, ARankThatSkipsTheirCollectiveIsNamed) {
-  expect_divergence({"cut_linear on", "step("}, [](const Twins& twins, bool strays) {
-    const UnshardScope gathered = twins.sharded.unshard();
-    if (!strays) twins.model.loss({1});
-  });
+  expect_divergence({"a reduce-scatter of Double[3, 8]", "step("},
+                    [](const Twins& twins, bool strays) {
+                      const UnshardScope gathered = twins.sharded.unshard();
+                      if (!strays) twins.model.loss({1});
+                    });
 }
 
 TEST(Teams, AnotherWeightIsNamed) {
@@ -154,6 +157,52 @@ TEST(Teams, JoiningAloneIsNamed) {
                     if (world.rank() == 0) world.barrier();
                     join.finish();
                   });
+}
+
+TEST(Teams, AnotherSeedIsNamed) {
+  expect_divergence({"with random seed 41", "with random seed 42"},
+                    [](const Twins& twins, bool strays) {
+                      torch::manual_seed(strays ? 42 : 41);
+                      twins.model.loss({1}).backward();
+                    });
+}
+
+TEST(Teams, ATeammateThatDiesIsNamedOnEverySurvivor) {
+  const std::vector<Outcome> outcomes = launch_world({4}, [](const World& world) {
+    const Twins twins = cut_twins(world, 2);
+    {
+      const UnshardScope gathered = twins.sharded.unshard();
+      twins.model.loss({1});
+      if (world.rank() == 3) std::raise(SIGKILL);
+      twins.model.loss({1});
+    }
+    world.barrier();
+  });
+  for (const int rank : {0, 1, 2}) expect_failure(outcomes[rank], {"rank 3"});
+}
+
+TEST(Teams, APlanThatCannotBeIsRefusedByName) {
+  on_ranks(4, [](const World& world) {
+    const auto expect_refused = [&](const std::optional<TensorParallelPlan>& plan,
+                                    const std::string& message,
+                                    const std::vector<Mesh::Dimension>& mesh = {{"tensor"}}) {
+      const TestModel model = make_cut();
+      const auto options = ShardOptions().mesh(Mesh(world, mesh)).tensor_parallel(plan);
+      EXPECT_THAT([&] { (void)fully_shard(*model.module, world, options); }, throws(message));
+    };
+    using Plan = TensorParallelPlan;
+    expect_refused(std::nullopt, "needs ShardOptions::tensor_parallel");
+    expect_refused(Plan().columns("wider"),
+                   "the pattern 'wider' of the TensorParallelPlan matches no");
+    expect_refused(Plan().columns("wider"), "the pattern 'wider'", {{"shard"}});
+    expect_refused(
+        Plan().columns("wide", 2),
+        "cannot cut 'wide.weight': its 12 outputs do not divide among 4 ranks in each of 2 groups");
+    expect_refused(Plan().columns("wide", 0), "cannot cut 'wide.weight'");
+    expect_refused(Plan().columns("first").rows("fir*"), "cuts 'first.weight' in two ways");
+    expect_refused(Plan().rows("first"), "'context' must come straight after 'shard'",
+                   {{"context", 2}, {"shard"}});
+  });
 }
 
 }  // namespace

@@ -5,10 +5,8 @@
 
 #include "lockstep/examples/transformer/model/gpt2.h"
 #include "lockstep/fsdp/libtorch/paged_storage.h"
-#include "lockstep/fsdp/options_access.h"
 #include "lockstep/fsdp/recompute.h"
 #include "lockstep/operators/fused.h"
-#include "lockstep/tests/support/cut_linear.h"
 
 namespace lockstep::testing {
 namespace {
@@ -41,7 +39,7 @@ TestModel finish(const std::shared_ptr<nn::Module>& module, const ShardOptions& 
   const at::Tensor first = module->parameters().front();
   const auto loss = [=](const Batch& batch) {
     const Input input = [&](at::IntArrayRef sizes) {
-      return random_values(sizes, batch.seed).to(first.device());
+      return batch.cut(random_values(sizes, batch.seed).to(first.device()));
     };
     const at::Tensor output = forward(batch, input);
     const at::Tensor target = random_values(output.sizes(), ~batch.seed).to(output.device());
@@ -83,24 +81,48 @@ at::Tensor gated_block(const at::Tensor& x, const at::Tensor& gain, const at::Te
   return x + ((uses_gelu ? torch::gelu(both[0]) : torch::silu(both[0])) * up.flatten(2));
 }
 
+constexpr std::int64_t kLayerWidth = 12;
+
+nn::TransformerEncoderLayer encoder_layer() {
+  return nn::TransformerEncoderLayer(nn::TransformerEncoderLayerOptions(kLayerWidth, 6)
+                                         .dim_feedforward(18)
+                                         .dropout(0)
+                                         .activation(torch::kGELU));
+}
+
+TensorParallelPlan plan_for_layers(bool sequence_parallel) {
+  return TensorParallelPlan()
+      .columns("*.*.in_proj_weight", /*groups=*/3)
+      .rows("*.*.out_proj")
+      .columns("*.linear1")
+      .rows("*.linear2")
+      .sequence_parallel(sequence_parallel);
+}
+
 TestModel branching(bool frozen_tower, std::optional<CutModel> cut) {
   const auto net = std::make_shared<Container>();
   const at::Tensor gain = net->register_parameter("gain", torch::ones({kWidth}));
   auto first = net->linear("first");
   auto tower = net->linear("tower");
-  auto second = net->linear("second");
+  constexpr std::int64_t kWide = 12;
+  auto second = net->add("second", nn::Linear(cut ? kWide : kWidth, kWidth));
   std::vector<nn::Linear> experts;
   for (int i = 0; i < 4; ++i) experts.push_back(net->linear("expert" + std::to_string(i)));
   const auto unit = net->child("heads");
   std::vector<nn::Linear> heads{unit->linear("a"), unit->linear("b"), unit->linear("c")};
   for (at::Tensor& parameter : tower->parameters()) parameter.set_requires_grad(!frozen_tower);
   ShardOptions units = children();
-  if (cut) internal::OptionsAccess::cut(units, second->weight, cut->dimension);
-  if (cut && cut->dimension == 0) internal::OptionsAccess::cut(units, second->bias, 0);
+  nn::Linear wide = nullptr;
+  if (cut) {
+    wide = net->add("wide", nn::Linear(kWidth, kWide));
+    units.tensor_parallel(TensorParallelPlan()
+                              .columns("wide", cut->groups)
+                              .rows("second")
+                              .sequence_parallel(cut->sequence_parallel));
+  }
   const auto run_second = [=](const at::Tensor& x) {
-    return (cut ? cut_linear(x, second->weight, second->bias, kWidth, cut->dimension)
-                : at::linear(x, second->weight, second->bias))
-        .tanh();
+    const at::Tensor input = wide ? at::linear(x, wide->weight, wide->bias).sin() : x;
+    return at::linear(input, second->weight, second->bias).tanh();
   };
   return finish(net, units, [=](const Batch& batch, const Input& input) mutable {
     const auto takes = [&](unsigned bit) { return (batch.path & bit) != 0; };
@@ -154,6 +176,46 @@ TestModel make_transformer_encoder() {
   return finish(encoder.ptr(), ShardOptions().units<nn::TransformerEncoderLayerImpl>(),
                 [=](const Batch& batch, const Input& input) mutable {
                   return encoder(input({4, batch.items, kWidth}));
+                });
+}
+
+TestModel make_vision_transformer(bool sequence_parallel) {
+  const auto net = std::make_shared<Container>();
+  auto patches = net->add("patches", nn::Conv2d(nn::Conv2dOptions(3, kLayerWidth, 2).stride(2)));
+  const at::Tensor first = net->register_parameter("first", torch::randn({1, 1, kLayerWidth}));
+  const at::Tensor places = net->register_parameter("places", torch::randn({7, 1, kLayerWidth}));
+  std::vector layers{net->add("0", encoder_layer()), net->add("1", encoder_layer())};
+  auto head = net->add("head", nn::Linear(kLayerWidth, 7));
+  return finish(
+      net, children().tensor_parallel(plan_for_layers(sequence_parallel).vocabulary("head")),
+      [=](const Batch& batch, const Input& input) mutable {
+        at::Tensor x = patches(input({batch.items, 6, 4, 3}).permute({0, 3, 1, 2}));
+        x = torch::cat({first.expand({1, batch.items, -1}), x.flatten(2).permute({2, 0, 1})}) +
+            places;
+        x = batch.cut(x.transpose(0, 1)).transpose(0, 1);
+        for (auto& layer : layers) x = layer(x);
+        return head(x[0]).log_softmax(-1);
+      });
+}
+
+TestModel make_encoder_decoder(bool sequence_parallel) {
+  const auto net = std::make_shared<Container>();
+  auto encoder = net->add("encoder", encoder_layer());
+  auto decoder = net->add("decoder", encoder_layer());
+  auto cross = net->child("cross")->add("attention", nn::MultiheadAttention(kLayerWidth, 6));
+  return finish(net, children().tensor_parallel(plan_for_layers(sequence_parallel)),
+                [=](const Batch& batch, const Input& input) mutable {
+                  const auto tokens = [&](std::int64_t count) {
+                    return input({batch.items, count, kLayerWidth}).transpose(0, 1);
+                  };
+                  const at::Tensor source = tokens(7);
+                  const at::Tensor is_padding =
+                      torch::arange(7, source.device()).ge(5).expand({batch.items, 7});
+                  const at::Tensor memory = encoder(source, at::Tensor(), is_padding);
+                  const at::Tensor x =
+                      decoder(tokens(5), torch::full({5, 5}, -1e9, source.options()).triu(1));
+                  const auto [attended, weights] = cross(x, memory, memory, is_padding);
+                  return x + attended + weights.square().sum(-1).t().unsqueeze(-1);
                 });
 }
 
@@ -294,7 +356,7 @@ TestModel make_fused(FusedModel kind) {
         random_values({batch.items, 4, kClasses}, batch.seed).argmax(-1).to(table.device());
     // A sharded embedding sums its rows in the reduce's dtype, and so rounds less than the
     // reference.
-    const at::Tensor first = tokens.narrow(1, 0, 3);
+    const at::Tensor first = batch.cut(tokens.narrow(1, 0, 3));
     at::Tensor x =
         table.scalar_type() == at::kDouble ? torch::embedding(table, first) : table.index({first});
     for (const auto& block : blocks) {
@@ -313,7 +375,12 @@ TestModel make_fused(FusedModel kind) {
     return torch::cross_entropy_loss(logits.flatten(0, 1), target.flatten(), {},
                                      options.reduction(), options.ignore_index());
   };
-  return {net, loss, children()};
+  return {net, loss,
+          children().tensor_parallel(TensorParallelPlan()
+                                         .vocabulary("table")
+                                         .columns("[01]", /*groups=*/2)
+                                         .fan_in_fan_out(true)
+                                         .sequence_parallel(kind.sequence_parallel))};
 }
 
 TestModel make_branching(bool frozen_tower) { return branching(frozen_tower, std::nullopt); }

@@ -19,6 +19,8 @@ struct Batch {
   std::uint64_t seed = 0;
   std::int64_t items = 3;
   unsigned path = 0;  // For the branching model.
+  // Is given the model's input, for context parallelism.
+  std::function<at::Tensor(const at::Tensor&)> cut = std::identity();
 };
 
 struct TestModel {
@@ -41,6 +43,9 @@ using ModelFactory = std::function<TestModel()>;
 
 TestModel make_gpt();
 TestModel make_transformer_encoder();
+// These two have 6 heads, and a plan for 2, 3 or 6 ranks. Their input's dimension 1 is tokens.
+TestModel make_vision_transformer(bool sequence_parallel);
+TestModel make_encoder_decoder(bool sequence_parallel);
 TestModel make_lstm();
 // With BatchNorm, and a channels-last weight.
 TestModel make_convolutional();
@@ -62,19 +67,21 @@ struct FusedModel {
   bool recomputes = false;
   bool keeps_products = false;    // While it recomputes.
   bool is_partly_frozen = false;  // The embedding, and so the head, and a norm's weight.
+  bool sequence_parallel = true;
 };
 // Blocks "0" and "1" and a tied head, with all of the fused operators. While it is not sharded and
-// is in double, it uses libtorch's plain ones.
+// is in double, it uses libtorch's plain ones. Its plan suits two ranks.
 TestModel make_fused(FusedModel kind = {});
 
 // A trunk, then whichever of these `Batch::path` selects. Each expert is a unit, and so is the
 // tower. The heads share a unit.
 TestModel make_branching(bool frozen_tower = false);
-// The same, but its layer "second" is cut over a team along `dimension` of its weight.
+// The same, with a layer "wide" ahead of "second", and a plan that cuts the two.
 struct CutModel {
-  std::int64_t dimension = 0;
+  std::int64_t groups = 1;  // Of the 12 columns.
+  bool sequence_parallel = true;
   bool frozen_tower = false;
-  bool recomputes = false;  // That layer.
+  bool recomputes = false;  // Those layers.
 };
 TestModel make_cut(CutModel kind = {});
 

@@ -239,15 +239,6 @@ void expect_same_weights(const TestModel& actual, const TestModel& expected, dou
   }
 }
 
-void expect_same_whole_weights(const ShardedModel& actual, const TestModel& expected,
-                               double tolerance) {
-  const std::vector<at::Tensor> wanted = unique(expected.parameters());
-  const std::vector<at::Tensor> parameters = actual.parameters();
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    EXPECT_TRUE(is_close(actual.full_parameter(parameters.at(i)), wanted[i], tolerance)) << i;
-  }
-}
-
 Trained expect_parity(const World& world, const Scenario& scenario) {
   auto [plain, model, sharded] = make_twins(world, scenario.model, [&](ShardOptions& options) {
     if (scenario.replicas > 1)
@@ -258,10 +249,13 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
     }
     options.lora(scenario.lora);
     if (scenario.configure) scenario.configure(options);
-    if (scenario.team_size == 1) return;
-    const int replicas = options.strategy() == Strategy::kDdp ? world.size() / scenario.team_size
+    if (scenario.team_size() == 1) return;
+    const int replicas = options.strategy() == Strategy::kDdp ? world.size() / scenario.team_size()
                                                               : scenario.replicas;
-    options.mesh(Mesh(world, {{"replicate", replicas}, {"shard"}, {"tensor", scenario.team_size}}));
+    options.mesh(Mesh(world, {{"replicate", replicas},
+                              {"shard"},
+                              {"context", scenario.context_size},
+                              {"tensor", scenario.tensor_size}}));
   });
   if (scenario.lora) give_adapters(plain, model, sharded);
   const std::vector<at::Tensor> all = plain.parameters();
@@ -279,7 +273,7 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
   for (std::size_t epoch = 0; epoch < scenario.epochs.size(); ++epoch) {
     Join join(world,
               JoinOptions().divide_by_initial_world_size(scenario.divisor == Divisor::kWorldSize));
-    const RankEpoch& windows = scenario.epochs[epoch].at(world.rank() / scenario.team_size);
+    const RankEpoch& windows = scenario.epochs[epoch].at(world.rank() / scenario.team_size());
     for (std::size_t step = 0; step < windows.size(); ++step) {
       optimizer.zero_grad();
       bool visited = false;
@@ -292,7 +286,11 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
         const bool is_last = &batch == &windows[step].back();
         sharded.set_requires_gradient_sync(is_last || !scenario.sync_last_only);
         sharded.set_requires_all_reduce(is_last || !scenario.all_reduce_last_only);
-        const at::Tensor loss = scaler.scale(model.loss(batch));
+        Batch given = batch;
+        given.cut = [&](const at::Tensor& input) {
+          return sharded.cut_tokens(input, scenario.token_dimension);
+        };
+        const at::Tensor loss = scaler.scale(model.loss(given));
         visit_once();
         if (scenario.divisor == Divisor::kWeight) {
           sharded.backward(loss, static_cast<double>(batch.items));
@@ -313,16 +311,12 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
     join.finish();
   }
   EXPECT_EQ(optimizer.step_count(), reference.steps);
-  if (scenario.team_size == 1) {
-    expect_same_weights(model, plain, scenario.tolerance);
-  } else {
-    expect_same_whole_weights(sharded, plain, scenario.tolerance);
-  }
+  expect_same_weights(model, plain, scenario.tolerance);
   return {std::move(model), std::move(sharded)};
 }
 
 void expect_parity_on_ranks(Scenario scenario) {
-  on_ranks(static_cast<int>(scenario.epochs.front().size()) * scenario.team_size,
+  on_ranks(static_cast<int>(scenario.epochs.front().size()) * scenario.team_size(),
            [&](const World& world) {
              for (const OptimizerKind kind : {OptimizerKind::kSgd, OptimizerKind::kAdamW}) {
                SCOPED_TRACE(kind == OptimizerKind::kSgd ? "SGD" : "AdamW");

@@ -35,6 +35,8 @@ enum class OptimizerKind : std::uint8_t {
 enum class Divisor : std::uint8_t { kWeight, kContributors, kWorldSize };
 
 struct Scenario {
+  int team_size() const { return context_size * tensor_size; }
+
   ModelFactory model;
   std::vector<Epoch> epochs;
   OptimizerKind optimizer = OptimizerKind::kSgd;
@@ -44,7 +46,9 @@ struct Scenario {
   bool sync_last_only = false;  // Of a window's backwards.
   bool all_reduce_last_only = false;
   int replicas = 1;
-  int team_size = 1;  // Consecutive ranks. More than one needs a model that is cut.
+  int tensor_size = 1;  // More than one needs a model with a plan.
+  int context_size = 1;
+  std::int64_t token_dimension = 0;  // Of the model's input.
   // The reference computes gradients on a copy in this dtype. Both sides sum them in double.
   std::optional<at::ScalarType> compute_dtype{};
   double tolerance = 1e-9;
@@ -83,9 +87,5 @@ Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
                          const std::optional<std::vector<at::Tensor>>& parameters = {});
 void expect_same_weights(const TestModel& actual, const TestModel& expected,
                          double tolerance = 1e-9);
-
-// The same, for a model whose module has only boxes of some of them.
-void expect_same_whole_weights(const ShardedModel& actual, const TestModel& expected,
-                               double tolerance = 1e-9);
 
 }  // namespace lockstep::testing

@@ -9,39 +9,10 @@ import numpy as np
 import peft
 import pytest
 import torch
+from examples_and_losses import losses_of_sgd, mean_loss, with_new_adapter, write_examples
 from safetensors.torch import load_file
 from small_models import MODELS, make, open_folder
 from trainer_job import SMALL_MODEL, column, run_ranks, train
-
-
-def write_examples(path, lengths):
-    """Returns each one's tokens, and its labels as transformers wants them."""
-    dice = random.Random(path.name)
-    tokens = [[dice.randrange(1, 256) for _ in range(length)] for length in lengths]
-    masks = [[dice.random() < 0.6 for _ in range(length - 1)] + [True] for length in lengths]
-    np.concatenate(tokens).astype(np.uint16).tofile(path)
-    np.concatenate(masks).tofile(path.with_suffix(".mask"))
-    count = len(lengths)
-    index = b"MMIDIDX\0\0" + struct.pack(f"<QBQQ{count}i", 1, 8, count, count + 1, *lengths)
-    offsets = 2 * np.cumsum([0, *lengths[:-1]])
-    path.with_suffix(".idx").write_bytes(index + offsets.tobytes() + np.arange(count + 1).tobytes())
-    return [
-        (torch.tensor([row]), torch.tensor([row]).where(torch.tensor([mask]), -100))
-        for row, mask in zip(tokens, masks, strict=True)
-    ]
-
-
-def mean_loss(model, examples):
-    logits = torch.cat([model(tokens).logits[0, :-1] for tokens, _ in examples])
-    targets = torch.cat([labels[0, 1:] for _, labels in examples])
-    return torch.nn.functional.cross_entropy(logits.float(), targets)
-
-
-def with_new_adapter(model, folder, **settings):
-    config = peft.LoraConfig(init_lora_weights=False, task_type="CAUSAL_LM", **settings)
-    adapted = peft.get_peft_model(model, config)
-    adapted.save_pretrained(folder)
-    return adapted
 
 
 @pytest.mark.parametrize("seed", range(2 * len(MODELS)))
@@ -68,15 +39,7 @@ def test_random_combinations_equal_transformers(tmp_path, seed):
         flags += ["--adapter=start", f"--save_frozen={dice.random() < 0.5}"]
     metrics, _ = train(tmp_path, ranks, *flags)
 
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    losses = []
-    for _ in range(4):
-        optimizer.zero_grad()
-        losses.append(mean_loss(model, examples))
-        losses[-1].backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
-        optimizer.step()
-    expected = [loss.item() for loss in losses]
+    expected = losses_of_sgd(model, examples)
     assert column(metrics, "loss") + column(metrics, "val_loss") == pytest.approx(
         expected, rel=1e-5
     )

@@ -81,9 +81,10 @@ MODELS = {
 
 
 def make(folder, name, dtype=torch.float32, **saving):
-    """Returns the model as it was stored, in fp32."""
+    """Takes a name in MODELS, or settings. Returns the model as it was stored, in fp32."""
+    settings = MODELS[name] if isinstance(name, str) else name
     torch.manual_seed(1)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(MODELS[name])))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(settings)))
     # Fresh biases and norms are all alike, so mixing them up would not show.
     for parameter in model.parameters():
         parameter.data.add_(torch.randn_like(parameter), alpha=0.1)

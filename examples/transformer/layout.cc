@@ -1,0 +1,74 @@
+#include "lockstep/examples/transformer/layout.h"
+
+#include <cstdint>
+#include <string>
+#include <variant>
+
+#include "lockstep/tools/transformer/fail.h"
+
+namespace transformer {
+namespace {
+
+std::int64_t heads_of(const Gpt2Config& config) { return config.n_head; }
+std::int64_t heads_of(const LlamaConfig& config) { return config.num_attention_heads; }
+
+lockstep::TensorParallelPlan plan_for(const Gpt2Config& /*config*/, int /*ranks*/) {
+  return lockstep::TensorParallelPlan()
+      .vocabulary("transformer.wte")
+      .columns("transformer.h.*.attn.c_attn", /*groups=*/3)
+      .columns("transformer.h.*.mlp.c_fc")
+      .rows("transformer.h.*.*.c_proj")
+      .fan_in_fan_out(true);
+}
+
+lockstep::TensorParallelPlan plan_for(const LlamaConfig& config, int ranks) {
+  const std::string block = "model.layers.*.";
+  lockstep::TensorParallelPlan plan;
+  plan.vocabulary("model.embed_tokens")
+      .columns(block + "self_attn.q_proj")
+      .rows(block + "self_attn.o_proj")
+      .columns(block + "mlp.gate_proj")
+      .columns(block + "mlp.up_proj")
+      .rows(block + "mlp.down_proj");
+  // Otherwise several ranks need one head, and these small layers stay whole.
+  if (config.num_key_value_heads % ranks == 0) plan.columns(block + "self_attn.[kv]_proj");
+  if (!config.tie_word_embeddings) plan.vocabulary("lm_head");
+  return plan;
+}
+
+}  // namespace
+
+void check_layout(const ModelConfig& config, const ModelOptions& options, int world_size) {
+  const TeamOptions& team = options.team;
+  if (world_size % (std::int64_t{team.context} * team.tensor) != 0) {
+    fail("--context_parallel (", team.context, ") times --tensor_parallel (", team.tensor,
+         ") must divide the number of ranks (", world_size, ")");
+  }
+  if (const int teams = world_size / team.size(); teams % options.replicas != 0) {
+    fail("--replicas (", options.replicas, ") must divide the number of ",
+         team.size() == 1 ? "ranks" : "teams", " (", teams, ")");
+  }
+  const std::int64_t heads =
+      std::visit([](const auto& each) { return heads_of(each); }, config.architecture);
+  if (heads % team.tensor != 0)
+    fail("--tensor_parallel (", team.tensor, ") must divide the model's ", heads, " heads");
+}
+
+lockstep::ShardOptions layout_for(const ModelConfig& config, const ModelOptions& options,
+                                  const lockstep::World& world) {
+  const TeamOptions& team = options.team;
+  const int replicas =
+      options.strategy == lockstep::Strategy::kDdp ? world.size() / team.size() : options.replicas;
+  lockstep::ShardOptions layout;
+  layout.strategy(options.strategy)
+      .mesh(lockstep::Mesh(world, {{"replicate", replicas},
+                                   {"shard"},
+                                   {"context", team.context},
+                                   {"tensor", team.tensor}}));
+  if (team.tensor == 1) return layout;
+  return layout.tensor_parallel(
+      std::visit([&](const auto& each) { return plan_for(each, team.tensor); }, config.architecture)
+          .sequence_parallel(team.sequence_parallel));
+}
+
+}  // namespace transformer
