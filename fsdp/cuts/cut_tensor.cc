@@ -69,6 +69,13 @@ void CutTensor::become(const CutTensor& other) {
   tokens = other.tokens;
 }
 
+void CutTensor::release_resources() {
+  TensorImpl::release_resources();
+  part.reset();
+  mirror.reset();
+  aliases.reset();
+}
+
 c10::intrusive_ptr<c10::TensorImpl> CutTensor::shallow_copy_and_detach(
     const c10::VariableVersion& version, bool allows_changes) const {
   auto copy = c10::make_intrusive<CutTensor>(

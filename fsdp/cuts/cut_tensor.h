@@ -37,6 +37,8 @@ class CutTensor final : public c10::TensorImpl {
   // what the whole's would be.
   bool is_thin() const { return cut && size(cut->dimension) < 2 * std::int64_t{axis->members()}; }
 
+  // Its aliases refer to it weakly, which puts off the destructor.
+  void release_resources() override;
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(const c10::VariableVersion& version,
                                                          bool allows_changes) const override;
   c10::intrusive_ptr<TensorImpl> shallow_copy_and_detach(c10::VariableVersion&& version,

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/utils.h>
 
+#include "lockstep/fsdp/cuts/cut_tensor.h"
 #include "lockstep/lockstep.h"
 #include "lockstep/tests/support/autocast.h"
 #include "lockstep/tests/support/dice.h"
@@ -146,6 +147,19 @@ TEST(CutTensors, LossesOfHalfPrecisionDoNotOverflow) {
       EXPECT_TRUE(is_close(at::cross_entropy_loss(cut, targets, {}, at::Reduction::Sum) / 2000,
                            expected, 0.01));
     }
+  });
+}
+
+TEST(CutTensors, TheirMemoryGoesWithTheirLastView) {
+  in_context(2, [](const ShardedModel& sharded) {
+    at::Tensor cut = sharded.cut_tokens(leaf(sharded, {4, 4}, 1), 0).sin();
+    const auto memory = internal::CutTensor::of(cut)->part.storage().getWeakStorageImpl();
+    Tensors views{cut.t(), cut.diagonal()};
+    views[1].mul_(2);
+    cut.reset();
+    EXPECT_FALSE(memory.expired());
+    views.clear();
+    EXPECT_TRUE(memory.expired());
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <torch/csrc/autograd/autograd.h>
 #include "lockstep/examples/transformer/model/llama.h"
+#include "lockstep/fsdp/cuts/cut_tensor.h"
 #include "lockstep/lockstep.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
@@ -117,6 +118,22 @@ TEST(Cuts, AGradientPenaltyReachesCutWeights) {
                              plain.parameter(name).grad(), 1e-12))
             << name;
     }
+  });
+}
+
+TEST(Cuts, StepsLeaveNoTensorBehind) {
+  on_ranks(4, [](const World& world) {
+    const auto [plain, model, sharded] = make_twins(
+        world, [] { return make_encoder_decoder(true); },
+        [&](ShardOptions& options) { options.mesh(Mesh(world, {{"context", 2}, {"tensor", 2}})); });
+    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> memories;
+    const auto cut = [&](const at::Tensor& x) {
+      at::Tensor tokens = sharded.cut_tokens(x, 1);
+      memories.push_back(internal::CutTensor::of(tokens)->part.storage().getWeakStorageImpl());
+      return tokens;
+    };
+    model.loss({.cut = cut}).backward();
+    for (const auto& memory : memories) EXPECT_TRUE(memory.expired());
   });
 }
 
