@@ -21,6 +21,8 @@
 #include "lockstep/fsdp/optim/optimizer.h"          // IWYU pragma: export
 #include "lockstep/fsdp/optim/schedule.h"           // IWYU pragma: export
 #include "lockstep/fsdp/optim/wrapped_type.h"       // IWYU pragma: export
+#include "lockstep/fsdp/pipeline.h"                 // IWYU pragma: export
+#include "lockstep/fsdp/pipeline_plan.h"            // IWYU pragma: export
 #include "lockstep/fsdp/recompute.h"                // IWYU pragma: export
 #include "lockstep/fsdp/shard_options.h"            // IWYU pragma: export
 #include "lockstep/fsdp/shard_stats.h"              // IWYU pragma: export

@@ -17,7 +17,7 @@ from chart import bar_charts
 from compare import OURS, Result
 from measure import JobError
 from rows import ROUNDS, Row, pair, ratios, run_engine
-from teams import context, tensor
+from teams import context, pipeline, tensor
 
 SMALL = ["--layers=6", "--width=384", "--vocab=256", "--batch_size=2"]
 NAMES = {
@@ -140,7 +140,7 @@ def parts(_: argparse.Namespace) -> Iterator[Row]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    everything = [gpt2, long, small, vocabulary, smollm2, link, parts, tensor, context]
+    everything = [gpt2, long, small, vocabulary, smollm2, link, parts, tensor, context, pipeline]
     groups = {group.__name__: group for group in everything}
     here = Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     parser = argparse.ArgumentParser(description=__doc__)

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import slow_link
 from measure import Job
 from rows import ROUNDS, Row, pair, ratios, run_engine
 
@@ -100,3 +101,44 @@ def context(_: argparse.Namespace) -> Iterator[Row]:
     own, theirs = activations.values()
     figures = f"{own:,.0f} MiB on each, one rank {theirs:,.0f} MiB"
     yield Row("", figures, [own / theirs], "its activations", most=0.6)
+
+
+def pipeline(_: argparse.Namespace) -> Iterator[Row]:
+    narrow = {"hidden_size": 512, "intermediate_size": 1408, "tie_word_embeddings": False}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8}
+    with flags_for(LLAMA | narrow | heads) as flags, slow_link.linked_hosts() as hosts:
+        flags += ["--seq_len=256", "--accumulate=8"]
+        stages = [*flags, "--pipeline_parallel=2"]
+        peer = [sys.executable, "-B", "benchmarks/torch_pipeline.py", *flags]
+        jobs = {
+            "1F1B": trainer(2, *stages),
+            "one rank": trainer(1, *flags),
+            "zero-bubble": trainer(2, *stages, "--pipeline_schedule=zero_bubble"),
+            "`torch.distributed.pipelining`": Job(peer, 2, threads=1, device="cpu"),
+            "apart": trainer(2, *stages).on(hosts),
+        }
+        with slow_link.limited(hosts, 200e6 / 8):
+            times = take_turns(jobs, steps=3)
+        few, many = (
+            trainer(2, *stages, f"--accumulate={count}").metrics(1)[0]["peak_memory_bytes"] / 2**20
+            for count in (8, 80)
+        )
+    # Half of the work, and a bubble of one micro-batch in eight.
+    times["predicted"] = [seconds / 2 * 9 / 8 for seconds in times["one rank"]]
+    own, predicted, apart = (
+        statistics.median(times[name]) for name in ["1F1B", "predicted", "apart"]
+    )
+    figures = f"{own:.2f} s, predicted {predicted:.2f} s"
+    yield Row("1F1B", figures, ratios(times["1F1B"], times["predicted"]), "that time", most=1.05)
+    yield faster("", times, "1F1B", "`torch.distributed.pipelining`", 1)
+    yield faster("Zero-bubble", times, "zero-bubble", "one rank", 1.85)
+    figures = f"{many:,.0f} MiB, with 8 {few:,.0f} MiB"
+    yield Row("1F1B, 80 micro-batches", figures, [many / few], "the memory", most=1.02)
+    figures = f"{apart:.2f} s, one host {own:.2f} s"
+    yield Row(
+        "1F1B, two hosts at 200 Mbit/s",
+        figures,
+        ratios(times["apart"], times["1F1B"]),
+        "its time",
+        most=1.1,
+    )

@@ -12,9 +12,11 @@
 namespace lockstep::internal {
 namespace {
 
-// From Timeline::kWaits on, in the order of Stream.
-constexpr std::array kTracks{
-    "compute", "Lockstep on the compute stream", "gather", "reduce", "fetch", "store", "team"};
+// From Timeline::kSchedule on, and then in the order of Stream.
+constexpr std::array kTracks{"pipeline",        "compute",       "Lockstep on the compute stream",
+                             "gather",          "reduce",        "fetch",
+                             "store",           "team",          "send forward",
+                             "receive forward", "send backward", "receive backward"};
 
 std::string dump(const nlohmann::json& event) {
   // Labels hold the names of users' modules and files.
@@ -41,7 +43,7 @@ void ChromeTrace::add_rank(int rank, std::vector<Timeline::Span> spans) {
                 {"cat", category},
                 {"name", label},
                 {"pid", rank},
-                {"tid", track - Timeline::kWaits},
+                {"tid", track - Timeline::kSchedule},
                 {"ts", from},
                 {"dur", to - from}}));
   };

@@ -129,6 +129,7 @@ Runtime::Backend make_backend(const Rendezvous& met, const DeviceChoice& choice,
                                            ? make_host_streams(runtime.monitor())
                                            : make_device_streams(choice.device, runtime.monitor()),
                                        runtime.timeline());
+  if (!choice.device.is_cpu()) backend.host_streams = make_host_streams(runtime.monitor());
   return backend;
 }
 

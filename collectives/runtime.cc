@@ -41,6 +41,7 @@ Runtime::~Runtime() {
   monitor_.stop_waking();
   if (backend_.transport) abort_transport();
   sequencer_.remove_all();
+  backend_.host_streams.reset();
   backend_.streams.reset();  // Their tasks use the transport.
 }
 
@@ -58,14 +59,10 @@ void Runtime::abort_transport() {
 
 Transport& Runtime::group(const std::vector<int>& ranks) {
   if (std::ssize(ranks) == size() && std::ranges::is_sorted(ranks)) return transport();
-  return find_or_make(ranks, "group");
+  return group_for("group", ranks);
 }
 
-Transport& Runtime::team_group(const std::vector<int>& ranks) {
-  return find_or_make(ranks, "team");
-}
-
-Transport& Runtime::find_or_make(const std::vector<int>& ranks, const std::string& purpose) {
+Transport& Runtime::group_for(const std::string& purpose, const std::vector<int>& ranks) {
   MutexLock lock(transports_mutex_);
   if (const auto found = groups_.find({ranks, purpose}); found != groups_.end())
     return *found->second;

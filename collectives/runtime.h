@@ -40,6 +40,7 @@ class Runtime {
   struct Backend {
     c10::Device device = c10::kCPU;
     std::unique_ptr<Streams> streams;
+    std::unique_ptr<Streams> host_streams;  // Null on a CPU.
     std::unique_ptr<Transport> transport;
     // Collective over `ranks`, which include this one. `purpose` tells two for the same ranks
     // apart.
@@ -96,13 +97,17 @@ class Runtime {
   Channel& channel() { return channel_; }
   Sequencer& sequencer() { return sequencer_; }
   Streams& streams() const { return *backend_.streams; }
+  // Threads on the host. On a CPU, these are the same.
+  Streams& host_streams() const {
+    return backend_.host_streams ? *backend_.host_streams : streams();
+  }
   Transport& transport() const { return *backend_.transport; }
 
   // A transport among some ranks, this one included, numbered as they are listed. The first call
   // for them is collective over them.
   Transport& group(const std::vector<int>& ranks);
-  // The same, with a communicator of its own, for Stream::kTeam.
-  Transport& team_group(const std::vector<int>& ranks);
+  // The same, with a communicator of its own for each `purpose`, which has a stream of its own.
+  Transport& group_for(const std::string& purpose, const std::vector<int>& ranks);
 
   // These two are collective over the world, and each rank lists the part that it belongs to.
   TreeLinks connect_part(const std::vector<int>& ranks);
@@ -122,7 +127,6 @@ class Runtime {
  private:
   void leave_together();
   void abort_transport();
-  Transport& find_or_make(const std::vector<int>& ranks, const std::string& purpose);
 
   Placement placement_;
   std::string address_;

@@ -6,7 +6,7 @@
 namespace lockstep::internal {
 
 Team::Team(Runtime& runtime, const std::vector<int>& ranks)
-    : runtime_(runtime), transport_(runtime.team_group(ranks)) {
+    : runtime_(runtime), transport_(runtime.group_for("team", ranks)) {
   if (size() == 1) return;
   watch_ = std::make_shared<TeamWatch>(ranks, runtime.connect_part(ranks), runtime.monitor());
   runtime.sequencer().add_watch(watch_);

@@ -13,6 +13,8 @@ class OptionsAccess {
   static const auto& overrides(const ShardOptions& options) { return options.overrides_; }
   using Way = TensorParallelPlan::Way;
   static const auto& entries(const TensorParallelPlan& plan) { return plan.entries_; }
+  static const auto& layers(const PipelinePlan& plan) { return plan.layers_; }
+  static const auto& loss(const PipelinePlan& plan) { return plan.loss_; }
 };
 
 }  // namespace lockstep::internal

@@ -14,6 +14,7 @@
 #include "lockstep/collectives/mesh.h"
 #include "lockstep/fsdp/custom_collectives.h"
 #include "lockstep/fsdp/lora_options.h"
+#include "lockstep/fsdp/pipeline_plan.h"
 #include "lockstep/fsdp/tensor_parallel_plan.h"
 #include "lockstep/offload/offload_policy.h"
 
@@ -116,12 +117,14 @@ class ShardOptions {
 
   TORCH_ARG(Strategy, strategy) = Strategy::kZero3;
   /// Shards along the dimension "shard" and replicates along "replicate" (HSDP). By default, shards
-  /// over the whole world. Ranks that differ along "context" and "tensor" alone are a *team*: they
-  /// take one batch, one path and one random seed. "context" must come straight after "shard", or
-  /// under Strategy::kDdp after "replicate".
+  /// over the whole world. Ranks that differ along "pipeline", "context" and "tensor" alone are a
+  /// *team*: they take one batch. Those of one stage take one path and one random seed. "context"
+  /// must come straight after "shard", or under Strategy::kDdp after "replicate".
   TORCH_ARG(std::optional<Mesh>, mesh) = std::nullopt;
   /// Without a dimension "tensor", it is only checked.
   TORCH_ARG(std::optional<TensorParallelPlan>, tensor_parallel) = std::nullopt;
+  /// For a Pipeline. Without a dimension "pipeline", each rank runs all of its layers.
+  TORCH_ARG(std::optional<PipelinePlan>, pipeline) = std::nullopt;
   TORCH_ARG(MixedPrecisionPolicy, mixed_precision) = {};
   /// A CPUOffloadPolicy or an NVMeOffloadPolicy. By default, everything stays on the device.
   TORCH_ARG(OffloadPolicy, offload) = {};

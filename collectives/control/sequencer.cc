@@ -137,6 +137,7 @@ void Sequencer::exit() {
 
 Ballot Sequencer::serve_until_turn(const std::optional<Request>& wanted, Ballot ballot,
                                    std::string_view purpose) {
+  if (!forbidden_.empty()) throw Error(absl::StrCat(purpose, " is not possible ", forbidden_));
   Channel& voters = stage_ ? *stage_ : channel_;
   ballot.request = wanted;
   while (!follow_agenda(wanted)) {

@@ -116,6 +116,11 @@ class Sequencer {
   // Several participants may report the same one.
   void end_pass(std::int64_t pass);
 
+  // While there is a `reason`, other ranks may be waiting for this one's data and will not vote. So
+  // a request or a meeting throws.
+  void forbid_rounds(std::string reason) { forbidden_ = std::move(reason); }
+  bool allows_rounds() const { return forbidden_.empty(); }
+
   Comparisons& comparisons() { return comparisons_; }
 
   void begin_join(JoinRules rules) { join_ = rules; }
@@ -154,6 +159,7 @@ class Sequencer {
   std::int64_t last_pass_ = -1;
   std::uint64_t time_ = 0;  // For an Arrival: stretches in the high half, and requests in the low.
   bool catching_up_ = false;
+  std::string forbidden_;
 };
 
 }  // namespace lockstep::internal

@@ -19,6 +19,7 @@ class Timeline {
  public:
   // The other tracks are streams, by number.
   static constexpr int kWaits = -1;
+  static constexpr int kSchedule = -2;  // A pipeline's actions.
   // Later ones are counted in the waiting time, but not kept.
   static constexpr std::size_t kMaxSpans = 200'000;
 

@@ -104,6 +104,7 @@ class NcclTransport final : public Transport {
   }
 
   bool pairs_take_memory() const override { return true; }
+  bool runs_on_device() const override { return true; }
 
   void abort() override { watchdog_.abort(); }
 

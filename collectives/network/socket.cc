@@ -79,8 +79,11 @@ std::optional<Socket> Socket::connect_once(const std::string& host, int port, De
 }
 
 IoStatus Socket::send(std::string_view message, Deadline deadline, int cancel_fd) const {
-  const std::string frame = encode(message);
-  for (std::string_view rest = frame; !rest.empty();) {
+  return send_exactly(encode(message), deadline, cancel_fd);
+}
+
+IoStatus Socket::send_exactly(std::string_view bytes, Deadline deadline, int cancel_fd) const {
+  for (std::string_view rest = bytes; !rest.empty();) {
     const ssize_t sent = ::send(fd(), rest.data(), rest.size(), MSG_NOSIGNAL);
     if (sent >= 0) {
       rest.remove_prefix(sent);

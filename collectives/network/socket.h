@@ -31,11 +31,13 @@ class Socket {
   IoStatus send(std::string_view message, Deadline deadline, int cancel_fd = -1) const;
   IoStatus receive(std::string& message, Deadline deadline, int cancel_fd = -1) const;
 
+  // The same, for bytes whose number both sides know.
+  IoStatus send_exactly(std::string_view bytes, Deadline deadline, int cancel_fd) const;
+  IoStatus receive_exactly(char* data, std::size_t size, Deadline deadline, int cancel_fd) const;
+
   int fd() const { return fd_.get(); }
 
  private:
-  IoStatus receive_exactly(char* data, std::size_t size, Deadline deadline, int cancel_fd) const;
-
   FileDescriptor fd_;
 };
 

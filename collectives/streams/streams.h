@@ -21,10 +21,17 @@ enum class Stream : std::uint8_t {
   kFetch,    // Offloaded values come to the device while earlier ones are gathered.
   kStore,    // They go back, after a reduce or a step, without holding up the next fetch.
   kTeam,     // Teammates exchange activations, which compute is waiting for.
+  // Between a pipeline's stages. Any of the four may wait for a neighbour while another goes on.
+  kSendForward,
+  kReceiveForward,
+  kSendBackward,
+  kReceiveBackward,
 };
 
-inline constexpr std::array kSideStreams{Stream::kGather, Stream::kReduce, Stream::kFetch,
-                                         Stream::kStore, Stream::kTeam};
+inline constexpr std::array kSideStreams{
+    Stream::kGather,         Stream::kReduce,       Stream::kFetch,
+    Stream::kStore,          Stream::kTeam,         Stream::kSendForward,
+    Stream::kReceiveForward, Stream::kSendBackward, Stream::kReceiveBackward};
 inline constexpr std::size_t kStreamCount = kSideStreams.size() + 1;
 
 // Why one stream waits for another. Tests remove each kind, to show that the checker notices.

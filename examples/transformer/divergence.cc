@@ -35,7 +35,7 @@ void DivergenceCheck::check_validation(double loss, std::int64_t step, bool is_l
 void DivergenceCheck::check_weights(LanguageModel& model, Inputs& inputs, std::int64_t step) const {
   for (int index = 0; index < (is_fp16_ ? kFp16BadLosses : 1); ++index) {
     const Batch batch = make_batch({inputs.training.row(index)});
-    const at::Tensor loss = model.sharded().world().weighted_mean(model.evaluation_loss(batch), 1);
+    const at::Tensor loss = model.sharded().world().weighted_mean(model.evaluate({batch}), 1);
     if (std::isfinite(loss.item<double>())) return;
   }
   fail("the loss is not finite after step ", step, ", so those weights were not saved", kAdvice);

@@ -60,6 +60,9 @@ RUN_FLAG(int, tensor_parallel, 1, "Ranks over which each layer is cut; they shar
 RUN_FLAG(bool, sequence_parallel, true,
          "With --tensor_parallel, cut what lies between the layers along its tokens");
 RUN_FLAG(int, context_parallel, 1, "Ranks over which each sample's tokens are cut");
+RUN_FLAG(int, pipeline_parallel, 1,
+         "Stages, each with some of the layers. --accumulate counts their micro-batches");
+RUN_FLAG(std::string, pipeline_schedule, "1f1b", "1f1b, gpipe, interleaved or zero_bubble");
 RUN_FLAG(std::string, precision, "auto",
          "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
 RUN_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
@@ -223,6 +226,7 @@ std::optional<lockstep::LoraOptions> lora_options() {
 }
 
 ModelOptions model_options() {
+  using lockstep::PipelineSchedule;
   using lockstep::Strategy;
   return {
       .strategy = one_of<Strategy>(FLAGS_strategy, {{"zero3", Strategy::kZero3},
@@ -238,7 +242,13 @@ ModelOptions model_options() {
       .fused = absl::GetFlag(FLAGS_fused),
       .lora = lora_options(),
       .offload = offload_policy(),
-      .team = {.context = at_least(FLAGS_context_parallel, 1),
+      .team = {.stages = at_least(FLAGS_pipeline_parallel, 1),
+               .schedule = one_of<PipelineSchedule>(
+                   FLAGS_pipeline_schedule, {{"1f1b", PipelineSchedule::k1F1B},
+                                             {"gpipe", PipelineSchedule::kGPipe},
+                                             {"interleaved", PipelineSchedule::kInterleaved},
+                                             {"zero_bubble", PipelineSchedule::kZeroBubble}}),
+               .context = at_least(FLAGS_context_parallel, 1),
                .tensor = at_least(FLAGS_tensor_parallel, 1),
                .sequence_parallel = absl::GetFlag(FLAGS_sequence_parallel)},
   };

@@ -80,9 +80,8 @@ Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
   ModelConfig config = find_model_config(options.model);
   if (options.dropout) config.set_dropout(*options.dropout);
   check_layout(config, options.model_options, world_size);
-  const int team_size = options.model_options.team.size();
-  const int team = rank / team_size;
-  const int teams = world_size / team_size;
+  const int team = options.model_options.team.index_of(rank, world_size);
+  const int teams = world_size / options.model_options.team.size();
 
   const SampleFormat format = format_for(options.data, options, config);
   Loader training({.paths = options.data,

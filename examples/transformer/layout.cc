@@ -40,9 +40,11 @@ lockstep::TensorParallelPlan plan_for(const LlamaConfig& config, int ranks) {
 
 void check_layout(const ModelConfig& config, const ModelOptions& options, int world_size) {
   const TeamOptions& team = options.team;
-  if (world_size % (std::int64_t{team.context} * team.tensor) != 0) {
-    fail("--context_parallel (", team.context, ") times --tensor_parallel (", team.tensor,
-         ") must divide the number of ranks (", world_size, ")");
+  if (world_size % team.stages != 0 ||
+      world_size / team.stages % (std::int64_t{team.context} * team.tensor) != 0) {
+    fail("--pipeline_parallel (", team.stages, ") times --context_parallel (", team.context,
+         ") times --tensor_parallel (", team.tensor, ") must divide the number of ranks (",
+         world_size, ")");
   }
   if (const int teams = world_size / team.size(); teams % options.replicas != 0) {
     fail("--replicas (", options.replicas, ") must divide the number of ",
@@ -61,7 +63,8 @@ lockstep::ShardOptions layout_for(const ModelConfig& config, const ModelOptions&
       options.strategy == lockstep::Strategy::kDdp ? world.size() / team.size() : options.replicas;
   lockstep::ShardOptions layout;
   layout.strategy(options.strategy)
-      .mesh(lockstep::Mesh(world, {{"replicate", replicas},
+      .mesh(lockstep::Mesh(world, {{"pipeline", team.stages},
+                                   {"replicate", replicas},
                                    {"shard"},
                                    {"context", team.context},
                                    {"tensor", team.tensor}}));

@@ -18,10 +18,16 @@ enum class OptimizerKind : std::uint8_t { kAdamW, kSgd };
 enum class ScheduleKind : std::uint8_t { kConstant, kCosine };
 enum class Precision : std::uint8_t { kAuto, kFp32, kBf16, kFp16 };
 
-/// The ranks that work on one batch. They are consecutive.
+/// The ranks that work on one batch. Those of one stage are consecutive.
 struct TeamOptions {
-  int size() const { return context * tensor; }
+  int size() const { return stages * context * tensor; }
+  /// The number of the team that a rank is in.
+  int index_of(int rank, int world_size) const {
+    return rank % (world_size / stages) / (context * tensor);
+  }
 
+  int stages = 1;
+  lockstep::PipelineSchedule schedule = lockstep::PipelineSchedule::k1F1B;
   int context = 1;
   int tensor = 1;
   bool sequence_parallel = true;

@@ -40,6 +40,18 @@
 namespace transformer {
 namespace {
 
+// Enough to fill a pipeline.
+constexpr std::int64_t kBatchesEvaluatedAtOnce = 64;
+
+// Adds their targets to `tokens`.
+std::vector<Batch> read(Loader& loader, std::int64_t first, std::int64_t end,
+                        std::int64_t& tokens) {
+  std::vector<Batch> batches;
+  for (std::int64_t index = first; index < std::min(end, loader.batch_count()); ++index)
+    tokens += batches.emplace_back(loader.batch(index)).target_count;
+  return batches;
+}
+
 class Trainer : public lockstep::Joinable {
  public:
   Trainer(const TrainOptions& options, const lockstep::World& world, Inputs inputs,
@@ -55,10 +67,9 @@ class Trainer : public lockstep::Joinable {
                     ? std::make_optional<EventFile>(options.tensorboard)
                     : std::nullopt),
         dtype_(choose_dtype(options.model_options.precision, world)),
-        model_(
-            LanguageModel::build(inputs_.config, options.model_options, dtype_, world,
-                                 /*will_be_loaded=*/resume_point || inputs_.config.folder,
-                                 find_frozen_dtypes(world, options, inputs_.config, resume_point))),
+        model_(inputs_.config, options.model_options, dtype_, world,
+               /*will_be_loaded=*/resume_point || inputs_.config.folder,
+               find_frozen_dtypes(world, options, inputs_.config, resume_point)),
         optimizer_(make_optimizer(model_.sharded(), options.optimizer)),
         scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)),
         checkpoints_(options_, inputs_, output_, model_, *optimizer_, scaler_,
@@ -106,7 +117,7 @@ class Trainer : public lockstep::Joinable {
 
  private:
   int team_size() const { return options_.model_options.team.size(); }
-  int team() const { return world_.rank() / team_size(); }
+  int team() const { return options_.model_options.team.index_of(world_.rank(), world_.size()); }
   bool is_at_last_step() const { return last_step_ && step_ >= *last_step_; }
   bool is_finished() const { return is_stopping_ || is_at_last_step(); }
   bool is_due(std::int64_t interval) const { return interval > 0 && step_ % interval == 0; }
@@ -148,9 +159,11 @@ class Trainer : public lockstep::Joinable {
     restart_clocks();
   }
 
-  // Each team draws its own masks.
+  // Each stage of each team draws its own masks.
   void seed_dropout() const {
-    torch::manual_seed(options_.dealing.seed + 1 + team() + (step_ * world_.size()));
+    const TeamOptions& team = options_.model_options.team;
+    torch::manual_seed(options_.dealing.seed + 1 + (world_.rank() / (team.context * team.tensor)) +
+                       (step_ * world_.size()));
   }
 
   void go_on_from(const RunRecord& record) {
@@ -188,15 +201,8 @@ class Trainer : public lockstep::Joinable {
 
   LocalStep train_step(std::int64_t first_batch, std::int64_t end_batch) {
     LocalStep local;
-    local.loss_sum = zero();
-    for (std::int64_t index = first_batch; index < end_batch; ++index) {
-      const Batch batch = inputs_.training.batch(index);
-      const at::Tensor loss = model_.training_loss(batch);
-      model_.sharded().backward(scaler_.scale(loss),
-                                /*weight=*/static_cast<double>(batch.target_count));
-      local.loss_sum += loss.detach();
-      local.tokens += batch.target_count;
-    }
+    local.loss_sum =
+        model_.train(read(inputs_.training, first_batch, end_batch, local.tokens), scaler_);
     scaler_.unscale_(*optimizer_);
     // The norm is reported even when clipping is off.
     local.grad_norm = model_.sharded().clip_grad_norm_(
@@ -301,11 +307,8 @@ class Trainer : public lockstep::Joinable {
     Loader& validation = *inputs_.validation;
     at::Tensor loss_sum = zero();
     std::int64_t tokens = 0;
-    for (std::int64_t index = 0; index < validation.batch_count(); ++index) {
-      const Batch batch = validation.batch(index);
-      loss_sum += model_.evaluation_loss(batch);
-      tokens += batch.target_count;
-    }
+    for (std::int64_t first = 0; first < validation.batch_count(); first += kBatchesEvaluatedAtOnce)
+      loss_sum += model_.evaluate(read(validation, first, first + kBatchesEvaluatedAtOnce, tokens));
     const auto weight = static_cast<double>(tokens);
     const auto val_loss = world_.weighted_mean(loss_sum / weight, weight).item<double>();
     if (metrics_) metrics_->write_evaluation(step_, val_loss);
@@ -336,9 +339,9 @@ class Trainer : public lockstep::Joinable {
                          world_.size() == 1 ? "rank" : "ranks",
                          c10::DeviceTypeName(world_.device().type())));
     if (team_size() > 1) {
-      note(absl::StrFormat("teams of %d ranks: context %d x tensor %d", team_size(),
-                           options_.model_options.team.context,
-                           options_.model_options.team.tensor));
+      const TeamOptions& team = options_.model_options.team;
+      note(absl::StrFormat("teams of %d ranks: pipeline %d x context %d x tensor %d", team.size(),
+                           team.stages, team.context, team.tensor));
     }
     if (options_.summary) {
       note(std::string(absl::StripTrailingAsciiWhitespace(model_.sharded().summary())));

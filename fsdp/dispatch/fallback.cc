@@ -20,6 +20,8 @@
 #include "lockstep/fsdp/dispatch/casts.h"
 #include "lockstep/fsdp/dispatch/cut_parameters.h"
 #include "lockstep/fsdp/dispatch/embedding_shortcut.h"
+#include "lockstep/fsdp/dispatch/late_product.h"
+#include "lockstep/fsdp/dispatch/other_stages.h"
 #include "lockstep/fsdp/dispatch/parameter_write.h"
 #include "lockstep/fsdp/dispatch/pins.h"
 #include "lockstep/fsdp/dispatch/set_data.h"
@@ -266,8 +268,11 @@ void page(const Call& call, const OperatorTraits& traits) {
     case Kind::kOrdinary:
       break;
   }
+  if (has_any(arguments, is_paged)) fetch_from_other_stages(traits, arguments);
   if (has_cut || has_any(arguments, stands_for_whole)) {
     run_on_team(call, traits);
+  } else if (const at::Tensor result = run_with_late_weight(traits, arguments); result.defined()) {
+    call.answer(result);
   } else {
     gather_and_run(call, traits);
   }

@@ -35,6 +35,8 @@ bool is_sharded_alike(const ModelContext& model, int mine, const ModelContext& o
   const Parameter& b = other.layout.parameters[theirs];
   return model.settings.shard == other.settings.shard &&
          model.settings.tensor == other.settings.tensor && a.whole_strides == b.whole_strides &&
+         model.settings.pipeline == other.settings.pipeline &&
+         model.layout.unit_of(mine).stages == other.layout.unit_of(theirs).stages &&
          a.cut == b.cut && a.slot == b.slot &&
          model.layout.flat_of(mine).numel == other.layout.flat_of(theirs).numel;
 }

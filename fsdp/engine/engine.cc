@@ -72,7 +72,12 @@ std::shared_ptr<Engine> Engine::create(const World& world, const UnitPlan& plan,
 Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
     : context_(runtime, plan, settings),
       local_tensors_(runtime, plan),
-      state_{context_, shards_, local_tensors_, plan.names, plan.module} {}
+      state_{context_, shards_, local_tensors_, plan.names, plan.module} {
+  const int stages = settings.pipeline.size();
+  if (stages > 1)
+    neighbours_.emplace(runtime, ranks_along(settings.rank, {settings.pipeline}),
+                        /*is_ring=*/std::ssize(settings.leg_sizes) > stages);
+}
 
 Engine::~Engine() {
   const Monitor::Unheard unheard;
@@ -156,6 +161,16 @@ void Engine::begin_weighted_backward(double weight) {
                                         absl::StrCat("a backward of weight ", weight));
   }
   ledger_.begin_weighted_backward(weight);
+}
+
+void Engine::meet_team(const std::string& call, CallSite site) {
+  const Settings& settings = context_.settings;
+  Meeting meeting = context_.meeting(Call::kPipeline, call, call);
+  meeting.members =
+      ranks_along(settings.rank, {settings.pipeline, settings.context, settings.tensor});
+  std::ranges::sort(meeting.members);
+  meeting.advice = "All stages of a pipeline need the same call, and as many micro-batches.";
+  runtime().sequencer().meet(meeting, site, [](const Attendance& /*attendance*/) {});
 }
 
 void Engine::zero_grad(const std::vector<int>& parameters, CallSite site) {
@@ -354,6 +369,10 @@ at::Tensor Engine::perform(const Meeting& meeting, const Attendance& attendance)
       gradients_.set_divide_factor(factor > 0 ? std::optional(factor) : std::nullopt);
       break;
     }
+    case Call::kPipeline:
+      throw Error(absl::StrCat("it has joined, but ", attendance.active.describe(),
+                               " of its team went on to ", meeting.description,
+                               ". All stages of a pipeline join together"));
     case Call::kRead:
     case Call::kWrite:
       shards_.attend(meeting, attendance);

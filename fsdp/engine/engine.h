@@ -6,7 +6,9 @@
 #include <string>
 #include <vector>
 
+#include <optional>
 #include "absl/functional/function_ref.h"
+#include "lockstep/collectives/neighbours.h"
 #include "lockstep/collectives/world.h"
 #include "lockstep/fsdp/engine/model_state.h"
 #include "lockstep/fsdp/engine/paged_model.h"
@@ -39,6 +41,12 @@ class Engine final : public Participant {
   ModelState& state() { return state_; }
   std::string summary() const;
   ShardStats stats() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+
+  // Of a model with several stages.
+  Neighbours& neighbours() ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock) { return *neighbours_; }
+  // A meeting of the team, which must all have come to this `call`.
+  void meet_team(const std::string& call, CallSite site)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
 
   // These bracket ShardedModel::backward.
   void begin_weighted_backward(double weight) ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
@@ -105,6 +113,7 @@ class Engine final : public Participant {
   at::Tensor perform(const Meeting& meeting, const Attendance& attendance);
 
   ModelContext context_;
+  std::optional<Neighbours> neighbours_;
   LocalTensors local_tensors_;
   Pager pager_{context_};
   Shards shards_{context_, pager_};

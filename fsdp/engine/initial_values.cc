@@ -131,7 +131,11 @@ void InitialValues::fill(const std::vector<int>& parameters) {
   const Runtime& runtime = context_.runtime;
   std::vector<int> batch;
   std::vector<int> builders;
-  int dealt = 0;
+  std::size_t dealt = 0;
+  const Axis& pipeline = context_.settings.pipeline;
+  std::vector<std::vector<int>> by_stage(pipeline.size());
+  for (int rank = 0; rank < runtime.size(); ++rank)
+    by_stage[pipeline.coordinate(rank)].push_back(rank);
   for (const int parameter : parameters) {
     if (origins_[parameter].is_alike && !origins_[parameter].lineage) {
       const Part whole{{}, {0, context_.layout.parameters[parameter].whole_size()}};
@@ -139,7 +143,10 @@ void InitialValues::fill(const std::vector<int>& parameters) {
                                      take_elements(parameter)));
       continue;
     }
-    const int builder = origins_[parameter].is_alike ? dealt++ % runtime.size() : 0;
+    // A stage builds its own parameters.
+    const int stage = context_.layout.unit_of(parameter).stages.front();
+    const int builder =
+        origins_[parameter].is_alike ? by_stage[stage][dealt++ % by_stage[stage].size()] : 0;
     if (std::ranges::count(builders, builder) > 0)
       build_and_send(std::exchange(batch, {}), std::exchange(builders, {}));
     batch.push_back(parameter);

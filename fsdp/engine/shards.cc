@@ -124,7 +124,8 @@ void Shards::store(int index, const Range& range, const at::Tensor& values, cons
   const bool is_cut =
       context_.layout.parameters[context_.layout.parameter_at(index, range.begin)].cut.has_value();
   std::vector<int> alike = ranks_along(
-      settings.rank, {settings.replicate, settings.shard, is_cut ? Axis() : settings.tensor});
+      settings.rank,
+      {settings.pipeline, settings.replicate, settings.shard, is_cut ? Axis() : settings.tensor});
   std::ranges::sort(alike);
   const auto first = std::ranges::find_if(alike, [&](int rank) { return active.contains(rank); });
   broadcast(context_.runtime, context_.runtime.group(alike), values,

@@ -95,7 +95,9 @@ void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
 
 void BackwardTracker::pass_on(int flat) {
   if (!staging_.has_unreduced(flat)) return;
-  if (requires_sync_ && context_.settings.strategy != Strategy::kZero1) {
+  // A stage that waits for its neighbour serves nobody, so a pipeline reduces in a meeting.
+  if (requires_sync_ && context_.settings.strategy != Strategy::kZero1 &&
+      context_.settings.pipeline.size() == 1) {
     reducer_.request_reduce(flat, reach_);
   } else {
     staging_.accumulate(flat);

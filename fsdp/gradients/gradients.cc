@@ -179,8 +179,10 @@ at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradien
   std::vector<double> scales;
   Uses uses;
   for (const Gradient& gradient : gradients) {
-    // Teammates have the same gradient for what is not cut.
+    // Teammates have the same gradient for what is not cut, and stages for what is tied.
     if (!context_.settings.leads_team() && !context_.layout.parameters[gradient.parameter].cut)
+      continue;
+    if (context_.layout.unit_of(gradient.parameter).stages.front() != context_.settings.stage())
       continue;
     scales.push_back(gradient.scale);
     jobs.push_back({{gradient.sum, Access::kRead}});

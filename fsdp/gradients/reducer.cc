@@ -73,7 +73,9 @@ void Reducer::request_reduce(int flat, Reach reach) {
 }
 
 void Reducer::reduce(int flat, Reach reach) {
-  if (can_lend(flat)) {
+  if (!context_.layout.units[context_.layout.flats[flat].unit].is_here) {
+    sums_.open(flat, Covers::kEveryRank);
+  } else if (can_lend(flat)) {
     lend(flat, staging_.take_fragments(flat));
   } else if (staging_.has_unreduced(flat)) {
     launch(flat, staging_.take_buffer(flat), reach);
@@ -125,7 +127,7 @@ void Reducer::recall_lent() {
 
 bool Reducer::takes_fragments(int flat) const {
   const Flat& shape = context_.layout.flats[flat];
-  return context_.shard_group.sums_fragments() && context_.replica_group.size() == 1 &&
+  return context_.shard_group.sums_fragments() && context_.same_shards[shape.unit]->size() == 1 &&
          last_stream() == Stream::kReduce && shape.reduce_dtype == shape.master_dtype &&
          shape.reduce_dtype != at::kHalf && !context_.settings.reduce_scatter &&
          !context_.settings.reduce_hook;
@@ -168,7 +170,7 @@ void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
   const bool forgets =
       before == Covers::kEveryRank && !sums_replicas && context_.replica_group.rank() > 0;
   const Reduction reduction{.shards = context_.shard_group,
-                            .replicas = sums_replicas ? &context_.replica_group : nullptr,
+                            .replicas = sums_replicas ? context_.same_shards[flat.unit] : nullptr,
                             .reduce_scatter = context_.settings.reduce_scatter,
                             .hook = context_.settings.reduce_hook,
                             .in_float = sums_in_float(context_, flat)};

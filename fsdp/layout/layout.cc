@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
@@ -102,13 +103,19 @@ at::Tensor Parameter::elements_of(const at::Tensor& whole) const {
 Layout::Layout(const UnitPlan& plan, const Settings& settings)
     : parameters(plan.parameters.size()),
       shard_axis_(settings.shard),
-      tensor_axis_(settings.tensor) {
+      tensor_axis_(settings.tensor),
+      pipeline_axis_(settings.pipeline) {
   for (int i = 0; i < parameter_count(); ++i) {
     indices_[plan.parameters[i].unsafeGetTensorImpl()] = i;
   }
-  for (const auto& [path, members] : plan.units) {
+  for (const auto& [path, members, stages] : plan.units) {
     const MixedPrecisionPolicy& policy = settings.units[units.size()].precision;
     units.push_back({path, path.empty() ? "the root unit" : absl::StrCat("unit '", path, "'")});
+    Unit& unit = units.back();
+    unit.stages = stages;
+    unit.is_here = std::ranges::count(stages, settings.stage()) > 0;
+    if (pipeline_axis_.size() > 1)
+      absl::StrAppend(&unit.name, " of stage ", absl::StrJoin(stages, " and "));
     for (const NamedTensor& parameter : members) add_to_unit(parameter, policy, settings);
   }
   for (const auto& [weight, a, b] : plan.lora.targets()) {
@@ -121,7 +128,8 @@ Layout::Layout(const UnitPlan& plan, const Settings& settings)
   const int shard_rank = shard_axis_.coordinate(settings.rank);
   for (Flat& flat : flats) {
     flat.numel = round_up(std::max<std::int64_t>(flat.numel, 1), alignment(flat) * shard_count);
-    const std::int64_t share = flat.numel / shard_count;
+    if (!units[flat.unit].is_here) continue;
+    const std::int64_t share = share_of(flat);
     flat.owned = {share * shard_rank, share * (shard_rank + 1)};
     if (!flat.is_its_own_shard()) units[flat.unit].bytes += flat.bytes(flat.compute_dtype);
   }
@@ -147,13 +155,17 @@ int Layout::parameter_at(int flat, std::int64_t element) const {
 Part Layout::part_of(int parameter, int rank) const {
   const Parameter& whole = parameters[parameter];
   const Box box = whole.box(tensor_axis_.coordinate(rank), tensor_axis_.size());
-  const std::int64_t share = flat_of(parameter).owned.size();
+  if (std::ranges::count(unit_of(parameter).stages, pipeline_axis_.coordinate(rank)) == 0)
+    return {};
+  const std::int64_t share = share_of(flat_of(parameter));
   const std::int64_t begin = (share * shard_axis_.coordinate(rank)) - whole.range.begin;
   return Part::of(box, Range{begin, begin + share}.within({0, size_of(whole, box)}));
 }
 
 int Layout::unit_at(const std::string& path) const {
-  const auto found = std::ranges::find(units, path, &Unit::path);
+  auto found = std::ranges::find_if(
+      units, [&](const Unit& unit) { return unit.path == path && unit.is_here; });
+  if (found == units.end()) found = std::ranges::find(units, path, &Unit::path);
   if (found == units.end()) throw Error(absl::StrCat("there is no unit at '", path, "'"));
   return static_cast<int>(found - units.begin());
 }
@@ -164,7 +176,8 @@ void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolic
   Flat wanted = flat_for(parameter.tensor, unit_count() - 1, policy);
   wanted.tier = settings.tiers.shards;
   // Replicas sum where they send, and a sum in fp16 overflows.
-  if (wanted.reduce_dtype == at::kHalf && settings.replicate.size() > 1 &&
+  if (wanted.reduce_dtype == at::kHalf &&
+      (settings.replicate.size() > 1 || unit.stages.size() > 1) &&
       (settings.shard.size() == 1 || settings.reduce_scatter))
     wanted.reduce_dtype = at::kFloat;
   auto place = std::ranges::find_if(unit.flats, [&](int i) { return can_share(flats[i], wanted); });

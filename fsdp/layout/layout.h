@@ -71,7 +71,8 @@ struct Flat {
   Tier tier{};                     // Of the shard and its gradient.
   std::int64_t numel = 0;          // With padding.
   std::vector<int> parameters{};
-  Range owned{};
+  Range owned{};  // Empty if it is on other stages.
+
   Slab shard{};
   Slab rounded_shard{};  // The shard in compute_dtype, if keeps_rounded_shard().
   c10::intrusive_ptr<PagedStorage> storage{};
@@ -98,7 +99,9 @@ struct Unit {
   std::string path;
   std::string name;  // For messages.
   std::vector<int> flats{};
-  std::int64_t bytes = 0;  // That gathering it takes.
+  std::int64_t bytes = 0;     // That gathering it takes.
+  std::vector<int> stages{};  // That hold it. With several, it is tied.
+  bool is_here = true;
 };
 
 struct Layout {
@@ -126,6 +129,9 @@ struct Layout {
     return rounded.defined() ? owned_view(parameter, rounded) : rounded;
   }
   const Flat& flat_of(int parameter) const { return flats[parameters[parameter].flat]; }
+  const Unit& unit_of(int parameter) const { return units[flat_of(parameter).unit]; }
+  // What each of its owners has of a flat.
+  std::int64_t share_of(const Flat& flat) const { return flat.numel / shard_axis_.size(); }
   // When it was sharded, and still.
   bool is_frozen(int parameter) const {
     return !flat_of(parameter).trainable && !parameters[parameter].tensor.requires_grad();
@@ -144,6 +150,7 @@ struct Layout {
 
   Axis shard_axis_;
   Axis tensor_axis_;
+  Axis pipeline_axis_;
 
   absl::flat_hash_map<const c10::TensorImpl*, int> indices_;
 };

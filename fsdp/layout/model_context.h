@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include <algorithm>
+#include <iterator>
 #include <memory>
 #include <string>
 #include "absl/strings/str_cat.h"
@@ -34,7 +36,8 @@ enum class Call : std::uint8_t {
   kDivide,
   kRead,
   kWrite,
-  kLerp
+  kLerp,
+  kPipeline
 };
 
 // What the parts of one model's engine have in common. All of them need the runtime's Lock.
@@ -46,7 +49,8 @@ struct ModelContext {
         settings(settings),
         shard_group(runtime.group(ranks_along(runtime.rank(), {settings.shard}))),
         replica_group(runtime.group(ranks_along(runtime.rank(), {settings.replicate}))),
-        copy_ranks(ranks_along(runtime.rank(), {settings.shard, settings.tensor})),
+        copy_ranks(
+            ranks_along(runtime.rank(), {settings.pipeline, settings.shard, settings.tensor})),
         copy_group(runtime.group(copy_ranks)),
         tensor_axis(std::make_shared<TeamAxis>(runtime, TeamAxis::Kind::kTensor,
                                                ranks_along(runtime.rank(), {settings.tensor}))),
@@ -57,6 +61,14 @@ struct ModelContext {
         offloader(std::make_shared<Offloader>(settings.tiers, streams, runtime.device(),
                                               runtime.monitor().timeout())) {
     tensor_axis->scatters_sums = settings.is_sequence_parallel;
+    for (const Unit& unit : layout.units) {
+      std::vector<int> ranks;
+      for (const int stage : unit.stages)
+        std::ranges::copy(
+            ranks_along(settings.pipeline.moved(runtime.rank(), stage), {settings.replicate}),
+            std::back_inserter(ranks));
+      same_shards.push_back(unit.is_here ? &runtime.group(ranks) : nullptr);
+    }
   }
   ModelContext(const ModelContext&) = delete;
   ModelContext& operator=(const ModelContext&) = delete;
@@ -101,6 +113,8 @@ struct ModelContext {
   Settings settings;
   Transport& shard_group;    // They have one flat between them.
   Transport& replica_group;  // They have the same shard.
+  // By unit, if it is here: its replicas, on all of the stages that hold it.
+  std::vector<Transport*> same_shards;
   // They have one copy of the model between them: the shard groups of all of a team's members.
   std::vector<int> copy_ranks;
   Transport& copy_group;

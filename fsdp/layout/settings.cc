@@ -14,10 +14,16 @@ constexpr const char* kShard = "shard";
 constexpr const char* kReplicate = "replicate";
 constexpr const char* kTensor = "tensor";
 constexpr const char* kContext = "context";
+constexpr const char* kPipeline = "pipeline";
 
 std::string name_of(Strategy strategy) {
   constexpr std::array kNames{"ZeRO-3", "ZeRO-2", "ZeRO-1", "DDP"};
   return kNames.at(static_cast<std::size_t>(strategy));
+}
+
+std::string name_of(PipelineSchedule schedule) {
+  constexpr std::array kNames{"GPipe", "1F1B", "interleaved 1F1B", "zero-bubble"};
+  return kNames.at(static_cast<std::size_t>(schedule));
 }
 
 void require_zero3(Strategy strategy, const char* option) {
@@ -32,11 +38,13 @@ Mesh mesh_of(const ShardOptions& options, const World& world) {
   // Rebuilt, in case it was made for another world.
   Mesh mesh(world, options.mesh()->dimensions());
   for (const Mesh::Dimension& dimension : mesh.dimensions()) {
-    if (std::ranges::count(std::array{kReplicate, kShard, kContext, kTensor}, dimension.name) > 0)
+    if (std::ranges::count(std::array{kPipeline, kReplicate, kShard, kContext, kTensor},
+                           dimension.name) > 0)
       continue;
-    throw Error(absl::StrCat(
-        "fully_shard knows the mesh dimensions 'replicate', 'shard', 'context' and 'tensor', not '",
-        dimension.name, "'"));
+    throw Error(
+        absl::StrCat("fully_shard knows the mesh dimensions 'pipeline', 'replicate', 'shard', "
+                     "'context' and 'tensor', not '",
+                     dimension.name, "'"));
   }
   if (ddp && mesh.size(kShard) > 1) {
     throw Error(
@@ -123,6 +131,9 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
   shard = {mesh, kShard};
   tensor = {mesh, kTensor};
   context = {mesh, kContext};
+  pipeline = {mesh, kPipeline};
+  layers = chosen.pipeline();
+  leg_sizes = plan.leg_sizes;
   Axis& summed = strategy == Strategy::kDdp ? replicate : shard;
   const std::optional<Axis> with_context = summed.joined_with(context);
   if (!with_context)
@@ -134,6 +145,8 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
   check_resharding(strategy, chosen.reshard_after_forward(), chosen.reshard_group_size(),
                    shard.size());
   if (gather_budget_bytes) require_zero3(strategy, "gather_budget_bytes");
+  if (gather_budget_bytes && pipeline.size() > 1)
+    throw Error("gather_budget_bytes contradicts a pipeline, which gathers a whole stage");
   if (gather_budget_bytes.value_or(0) < 0) throw Error("gather_budget_bytes cannot be negative");
   if (strategy == Strategy::kDdp && (all_gather || reduce_scatter)) {
     throw Error(
@@ -149,7 +162,7 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
     }
   }
   for (const UnitPlan::Unit& unit : plan.units) {
-    units.push_back(resolve(options_for(unit.name, chosen), units.empty(), strategy,
+    units.push_back(resolve(options_for(unit.name, chosen), unit.name.empty(), strategy,
                             ranks_along(rank, {shard}), rank));
   }
 }
@@ -188,6 +201,10 @@ std::vector<std::string> Settings::describe(const UnitPlan& plan) const {
 std::string Settings::describe_strategy() const {
   return absl::StrCat(
       name_of(strategy), " (shards: ", shard.size(), ", replicas: ", replicate.size(),
+      pipeline.size() > 1
+          ? absl::StrCat(", stages: ", pipeline.size(), " under ", name_of(layers->schedule()),
+                         " with ", absl::StrJoin(leg_sizes, " + "), " layers")
+          : "",
       context.size() > 1 ? absl::StrCat(", context: ", context.size()) : "",
       tensor.size() > 1 ? absl::StrCat(", tensor: ", tensor.size(),
                                        is_sequence_parallel ? " with the sequence" : "")

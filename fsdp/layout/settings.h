@@ -31,6 +31,7 @@ struct Settings {
   std::string describe_strategy() const;
 
   std::optional<Cut> cut_of(const at::Tensor& parameter) const;
+  int stage() const { return pipeline.coordinate(rank); }
   // Those whose gradients are summed. Along the context, each rank counts as a team.
   int team_count() const { return replicate.size() * shard.size(); }
   // One rank stands for its team wherever teammates would count the same thing.
@@ -44,6 +45,9 @@ struct Settings {
   Axis shard;
   Axis context;
   Axis tensor;
+  Axis pipeline;
+  std::optional<PipelinePlan> layers;
+  std::vector<int> leg_sizes;
   Cuts cuts;
   bool is_sequence_parallel = false;
   std::vector<UnitSettings> units;

@@ -8,6 +8,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/libtorch/paged_storage.h"
@@ -170,6 +171,14 @@ void leave_out(ModuleNode& node, const at::Tensor& tensor, std::vector<NamedTens
   for (ModuleNode& child : node.children) leave_out(child, tensor, left_out);
 }
 
+void list_modules(const ModuleNode& node, UnitPlan& plan) {
+  plan.module_paths.push_back(node.path);
+  for (const NamedTensor& parameter : node.parameters) {
+    if (node.is_embedding) plan.embeddings.push_back(parameter.tensor);
+  }
+  for (const ModuleNode& child : node.children) list_modules(child, plan);
+}
+
 void list_names(const ModuleNode& node, std::vector<NamedTensor>& names) {
   names.insert(names.end(), node.parameters.begin(), node.parameters.end());
   names.insert(names.end(), node.buffers.begin(), node.buffers.end());
@@ -206,6 +215,7 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
   UnitPlan plan = Planner(root, min_unit_elements(options)).take();
   plan.ignored = std::move(ignored);
   plan.names = std::move(names);
+  list_modules(root, plan);
   plan.lora = std::move(lora);
   if (plan.parameters.empty()) throw Error("cannot shard a module that has no parameters");
   return plan;
@@ -219,7 +229,8 @@ std::vector<std::string> describe(const UnitPlan& plan) {
       lines.push_back(absl::StrCat(
           describe(tensor.requires_grad() ? "parameter" : "frozen parameter", parameter),
           tensor.is_contiguous() ? "" : c10::str(" with strides ", tensor.strides()),
-          unit.name.empty() ? "" : absl::StrCat(" in unit '", unit.name, "'")));
+          unit.name.empty() ? "" : absl::StrCat(" in unit '", unit.name, "'"),
+          plan.leg_sizes.size() > 1 ? " on stage " + absl::StrJoin(unit.stages, " and ") : ""));
     }
   }
   for (const NamedTensor& buffer : plan.buffers) lines.push_back(describe("buffer", buffer));

@@ -19,9 +19,11 @@ struct UnitPlan {
   struct Unit {
     std::string name;
     std::vector<NamedTensor> parameters{};
+    std::vector<int> stages{0};  // Ascending. Those that hold it.
   };
 
-  // The root, which may be empty, and then the others in the order of their registration.
+  // The root, which may be empty, and then the others in the order of their registration. A module
+  // whose parameters lie on different stages gives several.
   std::vector<Unit> units;
   // In the module's own order, each once.
   std::vector<at::Tensor> parameters;
@@ -29,6 +31,9 @@ struct UnitPlan {
   std::vector<NamedTensor> ignored;
   // Every name of every parameter and buffer. A tied one has several.
   std::vector<NamedTensor> names;
+  std::vector<std::string> module_paths;
+  std::vector<at::Tensor> embeddings;  // Their tables.
+  std::vector<int> leg_sizes;          // Of a pipeline.
   ModuleWatch module;
   LoraPlan lora;
 };

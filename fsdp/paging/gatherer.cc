@@ -23,7 +23,7 @@ Gatherer::Gatherer(ModelContext& context)
   for (int index = 0; index < context.layout.flat_count(); ++index) {
     const Flat& flat = context.layout.flats[index];
     const std::vector<int>& ranks = context.settings.units[flat.unit].reshard_ranks;
-    if (ranks.empty()) continue;
+    if (ranks.empty() || !context.layout.units[flat.unit].is_here) continue;
     Transport& group = context.runtime.group(ranks);
     resharded_[index] = {
         &group, allocate(flat.numel / group.size(), flat.compute_dtype, context.runtime.device())};

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
@@ -71,7 +72,7 @@ void Pager::prefetch(std::span<const int> units, Direction direction) {
     for (const int unit : wanted) residency_.unpin(unit);
   };
   for (const int unit : wanted) {
-    if (residency_.is_resident(unit)) continue;
+    if (residency_.is_resident(unit) || !context_.layout.units[unit].is_here) continue;
     gather(unit, direction, make_room(unit));
     ++context_.counters.prefetches;
   }
@@ -87,6 +88,7 @@ Residency::Room Pager::make_room(std::optional<int> incoming) const {
 }
 
 void Pager::serve(int unit) {
+  if (!context_.layout.units[unit].is_here) return;
   // Even a resident copy cannot receive the others' shards, as operators may be reading it.
   for (const int flat : context_.layout.units[unit].flats) {
     const at::Tensor scratch = gatherer_.launch(flat);
@@ -189,6 +191,14 @@ void Pager::check_seal(int unit) const {
 }
 
 void Pager::gather(int unit, Direction direction, const Residency::Room& room) {
+  if (!context_.layout.units[unit].is_here) {
+    const Layout& layout = context_.layout;
+    throw Error(absl::StrCat(
+        "stage ", context_.settings.stage(), " does not have ", layout.units[unit].name, ", with '",
+        layout.parameters[layout.flats[layout.units[unit].flats.front()].parameters.front()].name,
+        "'. Name it among the modules of each layer that uses it. Outside a Pipeline, read it with "
+        "full_parameter"));
+  }
   context_.require_values();
   for (const int victim : room.victims) evict(victim);
   const auto launch = [&] {

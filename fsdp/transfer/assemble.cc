@@ -27,8 +27,11 @@ Transfer from_shards(ModelContext& context, int parameter, const Slab& owned, co
   const bool is_cut = context.layout.parameters[parameter].cut.has_value();
   for (int member = 0; member < std::ssize(context.copy_ranks); ++member) {
     const int rank = context.copy_ranks[member];
-    // Teammates have the same elements of what is not cut.
+    // Teammates have the same elements of what is not cut, and stages of what is tied.
     if (!is_cut && context.settings.tensor.coordinate(rank) != 0) continue;
+    if (context.settings.pipeline.coordinate(rank) !=
+        context.layout.unit_of(parameter).stages.front())
+      continue;
     const Part theirs = context.layout.part_of(parameter, rank);
     const Part sent = theirs.overlap(wanted);
     if (sent.size() == 0) continue;
@@ -52,13 +55,18 @@ at::Tensor assemble_range(ModelContext& context, const Flat& flat, const Range& 
   Transfer transfer{.sources = {},
                     .wanted_by = [&](int /*rank*/) { return Part{{}, range}; },
                     .dtype = flat.master_dtype};
-  const std::int64_t share = flat.owned.size();
+  const Settings& settings = context.settings;
+  const std::int64_t share = context.layout.share_of(flat);
+  const int first = context.layout.units[flat.unit].stages.front() * settings.shard.size();
   for (std::int64_t owner = range.begin / share; owner * share < range.end; ++owner) {
-    transfer.sources.push_back(
-        {static_cast<int>(owner), {{}, range.within({owner * share, (owner + 1) * share})}});
+    transfer.sources.push_back({first + static_cast<int>(owner),
+                                {{}, range.within({owner * share, (owner + 1) * share})}});
   }
   transfer.give = [&] { return copy_to_device(context, range.view(flat.shard, flat.owned)); };
-  return redistribute(context.runtime, context.shard_group, transfer);
+  return redistribute(
+      context.runtime,
+      context.runtime.group(ranks_along(settings.rank, {settings.pipeline, settings.shard})),
+      transfer);
 }
 
 }  // namespace lockstep::internal

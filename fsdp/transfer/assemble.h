@@ -18,7 +18,7 @@ Transfer from_shards(ModelContext& context, int parameter, const Slab& owned, co
 // Collective over the copy group. All of such a tensor, in the parameter's whole shape.
 at::Tensor assemble(ModelContext& context, int parameter, const Slab& owned);
 
-// Collective over the shard group. Some of a flat's master values.
+// Collective over the shard groups of all stages. Some of a flat's master values.
 at::Tensor assemble_range(ModelContext& context, const Flat& flat, const Range& range);
 
 }  // namespace lockstep::internal

@@ -446,6 +446,29 @@ void use_teams(const ls::World& world) {
               stats.operators_without_rule.empty());
 }
 
+void use_pipeline(const ls::World& world) {
+  using Schedule = ls::PipelineSchedule;
+  using Tensors = ls::PipelinePlan::Tensors;
+  const ls::PipelinePlan::Layer pass = [](const Tensors& in, const ls::MicroBatch& /*batch*/) {
+    return in;
+  };
+  for (const auto schedule :
+       {Schedule::kGPipe, Schedule::k1F1B, Schedule::kInterleaved, Schedule::kZeroBubble}) {
+    Net net;
+    const ls::PipelinePlan::Loss loss = [&](const Tensors& /*in*/, const ls::MicroBatch& batch) {
+      return net.parameters().front().sum() * batch.target.front() * batch.weight;
+    };
+    auto plan =
+        ls::PipelinePlan().layer({}, pass).layer({}, pass).layer({}, pass).loss({"*"}, loss);
+    plan.schedule(schedule).legs_per_stage(1).leg_sizes({});
+    const ls::Pipeline pipeline(ls::fully_shard(
+        net, world, ls::ShardOptions().mesh(ls::Mesh(world, {{"pipeline"}})).pipeline(plan)));
+    const std::vector<ls::MicroBatch> batches{{{at::ones({1})}, {at::ones({})}, 1}};
+    TORCH_CHECK(pipeline.step(batches).equal(pipeline.evaluate(batches)));
+    TORCH_CHECK(pipeline.forward(batches)[0][0].equal(batches[0].data[0]));
+  }
+}
+
 // fs::remove_all crashes in a program that links PyTorch's wheel.
 void remove_tree(const fs::path& path) {
   if (fs::is_directory(path)) {
@@ -477,6 +500,7 @@ int main() {
   use_edits(world);
   use_lora(world, folder);
   use_teams(world);
+  use_pipeline(world);
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();

@@ -52,7 +52,7 @@ TEST(Stages, OneVotesWhileTheOtherWaitsForItsResult) {
       summer = std::make_shared<Summer>(runtime, stage_ranks);
       id = sequencer.add(summer);
     });
-    internal::Transport& along_pipeline = runtime.team_group({pipeline, pipeline + 2});
+    internal::Transport& along_pipeline = runtime.group_for("team", {pipeline, pipeline + 2});
     const auto hand_over = [&] {
       const at::Tensor token = at::full({1}, stage == 0 ? 7 : 0, world.device());
       runtime.finish(runtime.start(

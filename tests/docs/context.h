@@ -42,3 +42,7 @@ extern int batch_size, batches_this_epoch, config, epochs, weight;
 std::vector<Batch> load_batches(const lockstep::World& ranks);
 torch::Tensor cross_entropy_sum(const torch::Tensor& logits, const torch::Tensor& target);
 void train_step(const Batch& batch);
+torch::Tensor embed(const torch::Tensor& x);
+torch::Tensor run_block(int index, const torch::Tensor& x);
+torch::Tensor logits_of(const torch::Tensor& x);
+std::vector<std::vector<lockstep::MicroBatch>> load_steps(const lockstep::Mesh& mesh);

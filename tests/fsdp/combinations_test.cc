@@ -31,9 +31,11 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
                          .is_partly_frozen = dice.one_in(3),
                          .sequence_parallel = dice.one_in(2)};
   const auto axis_size = [&](int left) { return left > 1 && dice.one_in(3) ? 2 + (left % 2) : 1; };
-  const int tensor_size = axis_size(ranks);
-  const int context_size = axis_size(ranks / tensor_size);
-  const int team_size = tensor_size * context_size;
+  const int stages = axis_size(ranks);
+  const bool is_layered = stages > 1 || dice.one_in(8);
+  const int tensor_size = axis_size(ranks / stages);
+  const int context_size = axis_size(ranks / stages / tensor_size);
+  const int team_size = stages * tensor_size * context_size;
   const int teams = ranks / team_size;
   const bool is_fused = team_size == 1 || (tensor_size < 3 && !dice.one_in(3));
   const CutModel cut{.groups = 1 + dice.below(2),
@@ -44,19 +46,25 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
   std::vector<int> steps(teams);
   for (int& count : steps) count = dice.below(most_steps + 1);
   steps[dice.below(teams)] = most_steps;
-  Scenario scenario{.model = [=] { return is_fused ? make_fused(model) : make_cut(cut); },
-                    .epochs = {make_epoch(steps, 1 + dice.below(2), seed)},
+  Scenario scenario{.model =
+                        [=] {
+                          if (is_layered) return make_layered(model);
+                          return is_fused ? make_fused(model) : make_cut(cut);
+                        },
+                    .epochs = {make_epoch(steps, 1 + dice.below(is_layered ? 5 : 2), seed)},
                     .optimizer = dice.one_in(2) ? OptimizerKind::kAdamW : OptimizerKind::kMomentum,
                     .sync_last_only = dice.one_in(2),
                     .all_reduce_last_only = dice.one_in(2),
                     .tensor_size = tensor_size,
                     .context_size = context_size,
-                    .token_dimension = dice.below(2)};
+                    .token_dimension = dice.below(2),
+                    .stages = stages};
+  if (is_layered) scenario.pipeline = static_cast<PipelineSchedule>(dice.below(4));
   if (dice.one_in(3))
     scenario.optimizer = dice.one_in(2) ? OptimizerKind::kLamb : OptimizerKind::kLambPerTensor;
   if (dice.one_in(2)) scenario.clip = 0.5;
   // A cut changes the order of a sum, and so its rounding: teams_test has half precision.
-  if (dice.one_in(2) && team_size == 1)
+  if (dice.one_in(2) && team_size == 1 && !is_layered)
     scenario.compute_dtype = dice.one_in(2) ? at::kBFloat16 : at::kHalf;
   const auto strategy = dice.one_in(2) ? Strategy::kZero3 : static_cast<Strategy>(dice.below(4));
   if (strategy != Strategy::kDdp && teams % 2 == 0 && dice.one_in(2)) scenario.replicas = 2;
@@ -64,11 +72,10 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
     options.strategy(strategy).offload(offload);
   };
   if (!scenario.compute_dtype && dice.one_in(2)) {
-    using Names = std::vector<std::string>;
-    scenario.lora =
-        LoraOptions(1 + dice.below(3), is_fused ? Names{"0", "1"} : Names{"wide", "second"})
-            .alpha(3)
-            .fan_in_fan_out(dice.one_in(2));
+    std::vector<std::string> targets{"wide", "second"};
+    if (is_fused) targets = {"0", "1"};
+    if (is_layered) targets = {"up", "down"};
+    scenario.lora = LoraOptions(1 + dice.below(3), targets).alpha(3).fan_in_fan_out(dice.one_in(2));
   }
   return scenario;
 }
@@ -77,7 +84,7 @@ class Combinations : public ScratchTest, public ::testing::WithParamInterface<in
 INSTANTIATE_TEST_SUITE_P(Ranks, Combinations, ::testing::Values(1, 2, 3, 4));
 
 TEST_P(Combinations, EqualTheReference) {
-  const int draws = runs_or(40) / 4;
+  const int draws = runs_or(60) / 4;
   expect_success(
       launch_world({GetParam(), std::chrono::seconds(60 + (5 * draws))}, [&](const World& world) {
         for (int draw = 0; draw < draws; ++draw) {

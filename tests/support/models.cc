@@ -383,6 +383,64 @@ TestModel make_fused(FusedModel kind) {
                                          .sequence_parallel(kind.sequence_parallel))};
 }
 
+TestModel make_layered(FusedModel kind) {
+  using Tensors = PipelinePlan::Tensors;
+  const auto net = std::make_shared<Container>();
+  auto embed = net->add("embed", nn::Embedding(11, kWidth));
+  embed->weight.requires_grad_(!kind.is_partly_frozen);
+  std::vector<PipelinePlan::Layer> layers{[=](const Tensors& in,
+                                              const MicroBatch& /*batch*/) mutable {
+    const at::Tensor x = embed(in[0]);
+    // A skip connection, a mask, a number on the host, nothing, and one that nobody uses.
+    return Tensors{x * 2, x.sin(), in[0].gt(2).unsqueeze(-1), at::scalar_tensor(0.5, at::kDouble),
+                   {},    x.cos()};
+  }};
+  PipelinePlan plan = PipelinePlan().layer({"embed"}, layers[0]);
+  for (const char* name : {"0", "1", "2", "3", "4", "5"}) {
+    const auto block = net->child(name);
+    auto up = block->add("up", nn::Linear(kWidth, 12));
+    auto down = block->add("down", nn::Linear(12, kWidth));
+    const auto mlp = [=](const at::Tensor& x) {
+      return at::linear(at::addmm(up->bias, x.flatten(0, 1), up->weight.t()).tanh(), down->weight,
+                        down->bias)
+          .view_as(x);
+    };
+    const auto options = RecomputeOptions().keep(
+        kind.keeps_products ? std::vector<std::string>{"addmm"} : std::vector<std::string>());
+    plan.layer({name}, layers.emplace_back([=](Tensors in, const MicroBatch& /*batch*/) {
+      const at::Tensor x = in[0].mul_(in[3].item<double>()) + (in[1] * in[2]);
+      in[0] = x + (kind.recomputes && internal::is_paged(up->weight) ? recompute(options, mlp, x)
+                                                                     : mlp(x));
+      return in;
+    }));
+  }
+  net->to(at::kDouble);
+  const auto loss = [=](const Tensors& in, const MicroBatch& batch) {
+    return at::cross_entropy_loss(at::linear(in[0], embed->weight).flatten(0, 1),
+                                  batch.target[0].flatten()) *
+           batch.weight;
+  };
+  const auto micro_batch = [=](const Batch& batch) {
+    const at::Tensor tokens =
+        random_values({2, batch.items, 2 + static_cast<std::int64_t>(batch.seed % 5), 11},
+                      batch.seed)
+            .argmax(-1)
+            .to(embed->weight.device());
+    return MicroBatch{{batch.cut(tokens[0])}, {tokens[1]}, static_cast<double>(batch.items)};
+  };
+  const auto whole_loss = [=](const Batch& batch) {
+    const MicroBatch given = micro_batch(batch);
+    Tensors tensors = given.data;
+    for (const PipelinePlan::Layer& layer : layers) tensors = layer(tensors, given);
+    return loss(tensors, given);
+  };
+  const auto cuts =
+      TensorParallelPlan().vocabulary("embed").columns("*.up").rows("*.down").sequence_parallel(
+          kind.sequence_parallel);
+  return {net, whole_loss, children().tensor_parallel(cuts), plan.loss({"embed"}, loss),
+          micro_batch};
+}
+
 TestModel make_branching(bool frozen_tower) { return branching(frozen_tower, std::nullopt); }
 
 TestModel make_cut(CutModel kind) { return branching(kind.frozen_tower, kind); }

@@ -28,6 +28,9 @@ struct TestModel {
   // Summed over the batch's items.
   std::function<at::Tensor(const Batch&)> loss;
   ShardOptions units;
+  // If it has them, the same model for a Pipeline, and a batch for that.
+  std::optional<PipelinePlan> layers{};
+  std::function<MicroBatch(const Batch&)> micro_batch{};
 
   std::vector<std::string> parameter_names() const;
   std::vector<at::Tensor> parameters() const;
@@ -72,6 +75,10 @@ struct FusedModel {
 // Blocks "0" and "1" and a tied head, with all of the fused operators. While it is not sharded and
 // is in double, it uses libtorch's plain ones. Its plan suits two ranks.
 TestModel make_fused(FusedModel kind = {});
+
+// An embedding, blocks "0" to "5" and a tied head, as a list of layers. Several tensors go from one
+// to the next, and each batch has its own length. It has a plan for 2 or 3 ranks.
+TestModel make_layered(FusedModel kind = {});
 
 // A trunk, then whichever of these `Batch::path` selects. Each expert is a unit, and so is the
 // tower. The heads share a unit.

@@ -177,6 +177,22 @@ ReferenceRun run_reference(const Scenario& scenario, const TestModel& model) {
   return run;
 }
 
+void accumulate_sharded(const Scenario& scenario, const Trained& trained, const Window& window,
+                        const GradScaler& scaler, const std::function<void()>& after_forward) {
+  for (const Batch& batch : window) {
+    const bool is_last = &batch == &window.back();
+    trained.sharded.set_requires_gradient_sync(is_last || !scenario.sync_last_only);
+    trained.sharded.set_requires_all_reduce(is_last || !scenario.all_reduce_last_only);
+    const at::Tensor loss = scaler.scale(trained.model.loss(batch));
+    after_forward();
+    if (scenario.divisor == Divisor::kWeight) {
+      trained.sharded.backward(loss, static_cast<double>(batch.items));
+    } else {
+      loss.backward();
+    }
+  }
+}
+
 }  // namespace
 
 Epoch make_epoch(const std::vector<int>& steps, int micro_batches, std::uint64_t seed) {
@@ -240,7 +256,13 @@ void expect_same_weights(const TestModel& actual, const TestModel& expected, dou
 }
 
 Trained expect_parity(const World& world, const Scenario& scenario) {
-  auto [plain, model, sharded] = make_twins(world, scenario.model, [&](ShardOptions& options) {
+  std::optional<PipelinePlan> layers;  // Of the latest model.
+  const auto factory = [&] {
+    TestModel made = scenario.model();
+    layers = made.layers;
+    return made;
+  };
+  auto [plain, model, sharded] = make_twins(world, factory, [&](ShardOptions& options) {
     if (scenario.replicas > 1)
       options.mesh(Mesh(world, {{"replicate", scenario.replicas}, {"shard"}}));
     if (scenario.compute_dtype) {
@@ -249,10 +271,12 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
     }
     options.lora(scenario.lora);
     if (scenario.configure) scenario.configure(options);
+    if (scenario.pipeline) options.pipeline(layers->schedule(*scenario.pipeline));
     if (scenario.team_size() == 1) return;
     const int replicas = options.strategy() == Strategy::kDdp ? world.size() / scenario.team_size()
                                                               : scenario.replicas;
-    options.mesh(Mesh(world, {{"replicate", replicas},
+    options.mesh(Mesh(world, {{"pipeline", scenario.stages},
+                              {"replicate", replicas},
                               {"shard"},
                               {"context", scenario.context_size},
                               {"tensor", scenario.tensor_size}}));
@@ -273,7 +297,9 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
   for (std::size_t epoch = 0; epoch < scenario.epochs.size(); ++epoch) {
     Join join(world,
               JoinOptions().divide_by_initial_world_size(scenario.divisor == Divisor::kWorldSize));
-    const RankEpoch& windows = scenario.epochs[epoch].at(world.rank() / scenario.team_size());
+    const RankEpoch& windows =
+        scenario.epochs[epoch].at(world.rank() % (world.size() / scenario.stages) /
+                                  (scenario.context_size * scenario.tensor_size));
     for (std::size_t step = 0; step < windows.size(); ++step) {
       optimizer.zero_grad();
       bool visited = false;
@@ -282,21 +308,15 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
           scenario.in_each_step(world, epoch, step);
         }
       };
-      for (const Batch& batch : windows[step]) {
-        const bool is_last = &batch == &windows[step].back();
-        sharded.set_requires_gradient_sync(is_last || !scenario.sync_last_only);
-        sharded.set_requires_all_reduce(is_last || !scenario.all_reduce_last_only);
-        Batch given = batch;
-        given.cut = [&](const at::Tensor& input) {
+      Window window = windows[step];
+      for (Batch& batch : window)
+        batch.cut = [&](const at::Tensor& input) {
           return sharded.cut_tokens(input, scenario.token_dimension);
         };
-        const at::Tensor loss = scaler.scale(model.loss(given));
-        visit_once();
-        if (scenario.divisor == Divisor::kWeight) {
-          sharded.backward(loss, static_cast<double>(batch.items));
-        } else {
-          loss.backward();
-        }
+      if (scenario.pipeline) {
+        Pipeline(sharded).step(c10::fmap(window, model.micro_batch), scaler);
+      } else {
+        accumulate_sharded(scenario, {model, sharded}, window, scaler, visit_once);
       }
       visit_once();
       if (scenario.clip) {

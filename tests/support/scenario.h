@@ -35,7 +35,7 @@ enum class OptimizerKind : std::uint8_t {
 enum class Divisor : std::uint8_t { kWeight, kContributors, kWorldSize };
 
 struct Scenario {
-  int team_size() const { return context_size * tensor_size; }
+  int team_size() const { return stages * context_size * tensor_size; }
 
   ModelFactory model;
   std::vector<Epoch> epochs;
@@ -48,7 +48,9 @@ struct Scenario {
   int replicas = 1;
   int tensor_size = 1;  // More than one needs a model with a plan.
   int context_size = 1;
-  std::int64_t token_dimension = 0;  // Of the model's input.
+  std::int64_t token_dimension = 0;            // Of the model's input.
+  std::optional<PipelineSchedule> pipeline{};  // It needs a model with layers, and weights.
+  int stages = 1;
   // The reference computes gradients on a copy in this dtype. Both sides sum them in double.
   std::optional<at::ScalarType> compute_dtype{};
   double tolerance = 1e-9;

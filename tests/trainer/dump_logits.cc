@@ -16,7 +16,7 @@
 int main(int argc, char** argv) try {
   TORCH_CHECK(argc == 3, "usage: dump_logits FOLDER OUTPUT");
   const transformer::ModelConfig config = transformer::find_model_config(argv[1]);
-  auto model = transformer::LanguageModel::build(
+  auto model = transformer::LanguageModel(
       config, {.strategy = lockstep::Strategy::kZero3, .fused = true}, at::kFloat, lockstep::init(),
       /*will_be_loaded=*/true);
   model.load_pretrained(config);

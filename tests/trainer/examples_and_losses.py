@@ -38,13 +38,13 @@ def with_new_adapter(model, folder, **settings):
     return adapted
 
 
-def losses_of_sgd(model, examples):
-    """Before each of three steps, and after the last."""
+def losses_of_sgd(model, examples, steps=None):
+    """Of each step's examples, by default three times all, and then of all."""
     optimizer = torch.optim.SGD(model.parameters(), 0.05)
     losses = []
-    for _ in range(3):
+    for taken in steps or [examples] * 3:
         optimizer.zero_grad()
-        losses.append(mean_loss(model, examples))
+        losses.append(mean_loss(model, taken))
         losses[-1].backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()

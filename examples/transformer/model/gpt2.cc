@@ -92,12 +92,16 @@ Gpt2BackboneImpl::Gpt2BackboneImpl(const Gpt2Config& config)
   for (std::int64_t layer = 0; layer < config.n_layer; ++layer) h->push_back(Gpt2Block(config));
 }
 
-at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
+at::Tensor Gpt2BackboneImpl::embed(const at::Tensor& tokens, const Packing& packing) {
   TORCH_CHECK(tokens.dim() == 2 && tokens.size(1) <= config.n_positions,
               "expected [batch, length] tokens of length at most ", config.n_positions,
               ", but got ", tokens.sizes());
   const at::Tensor positions = packing.positions_of(tokens);
-  at::Tensor x = torch::dropout(wte(tokens) + wpe(positions), config.embd_pdrop, is_training());
+  return torch::dropout(wte(tokens) + wpe(positions), config.embd_pdrop, is_training());
+}
+
+at::Tensor Gpt2BackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
+  at::Tensor x = embed(tokens, packing);
   for (std::size_t layer = 0; layer < h->size(); ++layer) {
     x = call_block(h->ptr<Gpt2BlockImpl>(layer), x, packing);
   }

@@ -52,6 +52,8 @@ TORCH_MODULE(Gpt2Block);
 struct Gpt2BackboneImpl : torch::nn::Module {
   explicit Gpt2BackboneImpl(const Gpt2Config& config);
   at::Tensor forward(const at::Tensor& tokens, const Packing& packing);
+  /// What forward() gives the first block.
+  at::Tensor embed(const at::Tensor& tokens, const Packing& packing);
 
   Gpt2Config config;
   torch::nn::Embedding wte;

@@ -139,7 +139,8 @@ LlamaBackboneImpl::LlamaBackboneImpl(const LlamaConfig& config, bool fused)
   }
 }
 
-at::Tensor LlamaBackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
+LlamaBackboneImpl::Carried LlamaBackboneImpl::embed(const at::Tensor& tokens,
+                                                    const Packing& packing) {
   at::Tensor x = embed_tokens(tokens);
   if (config.is_gemma) {
     // Gemma rounds the factor to the dtype.
@@ -149,14 +150,23 @@ at::Tensor LlamaBackboneImpl::forward(const at::Tensor& tokens, const Packing& p
     const at::Tensor in_float = rotation_for(positions, rope, config.head_dim);
     return fused ? in_float : in_float.to(x.dtype());
   };
-  const Positions full{rotation(config.rope), packing.lengths, std::nullopt};
-  const Positions sliding{config.sliding_rope ? rotation(*config.sliding_rope) : full.rotation,
-                          packing.lengths, config.sliding_window};
-  for (std::int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
-    x = call_block(layers->ptr<LlamaBlockImpl>(layer), x,
-                   config.layer_slides(layer) ? sliding : full);
-  }
-  return norm(x);
+  return {x, rotation(config.rope),
+          config.sliding_rope ? rotation(*config.sliding_rope) : at::Tensor()};
+}
+
+at::Tensor LlamaBackboneImpl::run_block(std::int64_t layer, const Carried& carried,
+                                        const Packing& packing) {
+  const bool slides = config.layer_slides(layer);
+  return call_block(layers->ptr<LlamaBlockImpl>(layer), carried.x,
+                    {slides && config.sliding_rope ? carried.sliding_rotation : carried.rotation,
+                     packing.lengths, slides ? config.sliding_window : std::nullopt});
+}
+
+at::Tensor LlamaBackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
+  Carried carried = embed(tokens, packing);
+  for (std::int64_t layer = 0; layer < config.num_hidden_layers; ++layer)
+    carried.x = run_block(layer, carried, packing);
+  return norm(carried.x);
 }
 
 LlamaImpl::LlamaImpl(const LlamaConfig& config, bool fused)

@@ -83,6 +83,16 @@ struct LlamaBackboneImpl : torch::nn::Module {
   LlamaBackboneImpl(const LlamaConfig& config, bool fused);
   at::Tensor forward(const at::Tensor& tokens, const Packing& packing);
 
+  /// What goes from block to block.
+  struct Carried {
+    at::Tensor x;
+    at::Tensor rotation;
+    at::Tensor sliding_rotation;  ///< For the layers that slide, if they have their own.
+  };
+  /// The steps of forward(), before the last norm.
+  Carried embed(const at::Tensor& tokens, const Packing& packing);
+  at::Tensor run_block(std::int64_t layer, const Carried& carried, const Packing& packing);
+
   LlamaConfig config;
   bool fused;
   torch::nn::Embedding embed_tokens;

@@ -28,6 +28,7 @@ void check_ranks_agree(const lockstep::World& world, const TrainOptions& options
       last_step(options, inputs.training, 0).value_or(-1),
       options.batch_size,
       options.accumulate,
+      options.model_options.team.stages,
       options.model_options.team.context,
       options.model_options.team.tensor,
       options.eval_every,
