@@ -142,3 +142,9 @@ def pipeline(_: argparse.Namespace) -> Iterator[Row]:
         "its time",
         most=1.1,
     )
+    simulated = run_engine("bubbles")
+    for name, divisor in [("GPipe", 1), ("1F1B", 1), ("interleaved", 2), ("zero-bubble", 3)]:
+        published = 15 / 64 / divisor
+        figures = f"a bubble of {simulated[name][0]:.4f}, published {published:.4f}"
+        work = f"Simulated, 16 stages and 64 micro-batches: {name}"
+        yield Row(work, figures, [simulated[name][0] / published], "that", most=1)

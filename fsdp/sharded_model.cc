@@ -290,7 +290,11 @@ void ShardedModel::snapshot_into(torch::nn::Module& plain) const {
   std::vector<internal::NamedTensor> targets = internal::parameters_of(plain);
   std::ranges::move(internal::buffers_of(plain), std::back_inserter(targets));
   const auto sharded = pair_up(own, targets, layout);
-  const auto local = pair_up(engine_->state().local_tensors.list(), targets, layout);
+  internal::check_thread(engine_->runtime());
+  const auto local = [&] {
+    const Runtime::Lock lock(engine_->runtime());
+    return pair_up(engine_->trained_local_tensors(), targets, layout);
+  }();
   const c10::AutoGradMode no_grad(false);
   const auto values_of = [&](int index) { return full_parameter(layout.parameters[index].tensor); };
   for (const auto& [source, target] : sharded) {

@@ -1,7 +1,7 @@
 // Measures parts of the engine alone, on the ranks that it is started with. Rank 0 prints one JSON
 // object, of medians in seconds and of bytes.
 //
-// Usage: engine collectives|join|depth|steps|cuts
+// Usage: engine collectives|join|depth|steps|cuts|bubbles
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
@@ -20,6 +20,7 @@
 #include "absl/strings/str_join.h"
 #include "lockstep/collectives/world_access.h"
 #include "lockstep/examples/transformer/model/gpt2.h"
+#include "lockstep/fsdp/stages/simulator.h"
 #include "lockstep/lockstep.h"
 
 namespace {
@@ -141,6 +142,18 @@ Figures cuts(const World& world) {
                     {"cut", [&] { return time_of(sharded.cut_tokens(whole, 1)); }}});
 }
 
+// Simulated, for 16 stages and 64 micro-batches.
+Figures bubbles(const World& /*world*/) {
+  using enum lockstep::PipelineSchedule;
+  const auto bubble = [](lockstep::PipelineSchedule schedule, int legs) {
+    return simulate(lockstep::internal::make_timetable(schedule, 16, legs, 64)).bubble;
+  };
+  return {{"GPipe", bubble(kGPipe, 16)},
+          {"1F1B", bubble(k1F1B, 16)},
+          {"interleaved", bubble(kInterleaved, 32)},
+          {"zero-bubble", bubble(kZeroBubble, 16)}};
+}
+
 double resident_bytes() {
   double pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
@@ -168,10 +181,11 @@ int main(int argc, char** argv) {
                                                                     {"join", join},
                                                                     {"depth", depth},
                                                                     {"steps", steps},
-                                                                    {"cuts", cuts}};
+                                                                    {"cuts", cuts},
+                                                                    {"bubbles", bubbles}};
   const auto chosen = argc == 2 ? benchmarks.find(argv[1]) : benchmarks.end();
   if (chosen == benchmarks.end()) {
-    std::cerr << "Usage: engine collectives|join|depth|steps|cuts\n";
+    std::cerr << "Usage: engine collectives|join|depth|steps|cuts|bubbles\n";
     return 2;
   }
   const World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));

@@ -56,7 +56,7 @@ void write_export(ModelState& model, const fs::path& folder, const ExportOptions
   for (ShardedEntry& entry : contents.sharded) {
     if (c10::isFloatingType(entry.owned.dtype())) entry.stored_dtype = options.dtype();
   }
-  for (const auto& [chosen, own] : model.local_tensors.choose(0))
+  for (const auto& [chosen, own, is_changed] : model.local_tensors.choose(0))
     contents.shared.push_back({chosen.name, chosen.tensor, /*is_weight=*/true});
   write(runtime, folder, std::move(contents));
 }

@@ -26,7 +26,8 @@ at::Tensor run_with_late_weight(const OperatorTraits& traits,
   const at::Tensor weight = is_linear ? given.t() : given;
   const auto put_off = [late = matrix->model->late, saved = SavedTensor(input),
                         weight](const at::Tensor& gradient) {
-    late->pending.push_back({saved.get().detach(), weight, gradient.detach()});
+    const at::Tensor kept = saved.get().detach();
+    late->pending.push_back({kept, weight, gradient.detach(), kept._version()});
     return at::Tensor();
   };
   // Only a full backward comes to this leaf, and no call of autograd::grad.

@@ -9,23 +9,49 @@
 
 namespace lockstep::internal {
 
+namespace {
+
+at::Tensor fetch(const at::Tensor& view, bool is_copied) {
+  const std::optional<Viewed> viewed = is_recorded(view) ? std::nullopt : viewed_parameter(view);
+  if (!viewed || viewed->model->layout.unit_of(viewed->index).is_here) return view;
+  const Parameter& parameter = viewed->parameter();
+  const std::optional<Adapter> adapter = is_copied ? std::nullopt : parameter.adapter;
+  if (adapter && is_recorded(viewed->model->layout.parameters[adapter->a].tensor)) return view;
+  Runtime& runtime = viewed->model->runtime;
+  check_thread(runtime);
+  const Runtime::Lock lock(runtime);
+  if (!runtime.sequencer().allows_rounds()) return view;
+  Shards& shards = *viewed->model->shards;
+  at::Tensor whole = shards.copy(viewed->index);
+  if (adapter) {
+    const at::Tensor a = shards.copy(adapter->a);
+    whole = whole.add(adapter->update(a, shards.copy(adapter->b)));
+  }
+  const std::int64_t begin = parameter.cut ? 0 : parameter.range.begin;
+  const at::Tensor values = whole.as_strided(
+      view.sizes(), view.strides(), whole.storage_offset() + view.storage_offset() - begin);
+  // A copy gets the master values, as from a parameter that is here.
+  return is_copied ? values : values.to(view.scalar_type());
+}
+
+}  // namespace
+
 void fetch_from_other_stages(const OperatorTraits& traits, std::span<c10::IValue> arguments) {
-  const auto fetch = [&](const at::Tensor& view) {
-    const std::optional<Viewed> viewed = is_recorded(view) ? std::nullopt : viewed_parameter(view);
-    if (!viewed || viewed->model->layout.unit_of(viewed->index).is_here) return view;
-    Runtime& runtime = viewed->model->runtime;
-    check_thread(runtime);
-    const Runtime::Lock lock(runtime);
-    if (!runtime.sequencer().allows_rounds()) return view;
-    const at::Tensor whole = viewed->model->shards->copy(viewed->index);
-    const std::int64_t begin = viewed->parameter().cut ? 0 : viewed->parameter().range.begin;
-    const at::Tensor values = whole.as_strided(
-        view.sizes(), view.strides(), whole.storage_offset() + view.storage_offset() - begin);
-    // A copy gets the master values, as from a parameter that is here.
-    return traits.overwrites ? values : values.to(view.scalar_type());
-  };
+  const auto is_read = [&](std::size_t i) { return std::ranges::count(traits.written, i) == 0; };
+  bool has_input = false;
+  bool has_remote = false;
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    if (std::ranges::count(traits.written, i) == 0) arguments[i] = map_tensors(arguments[i], fetch);
+    if (!is_read(i)) continue;
+    for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
+      const std::optional<Viewed> viewed = has_input ? std::nullopt : viewed_parameter(tensor);
+      has_input |= !viewed && tensor.defined() && tensor.dim() > 0;
+      has_remote |= viewed && !viewed->model->layout.unit_of(viewed->index).is_here;
+    });
+  }
+  for (std::size_t i = 0; has_remote && !has_input && i < arguments.size(); ++i) {
+    if (!is_read(i)) continue;
+    arguments[i] = map_tensors(
+        arguments[i], [&](const at::Tensor& view) { return fetch(view, traits.overwrites); });
   }
 }
 

@@ -154,6 +154,16 @@ ShardStats Engine::stats() const {
   return stats;
 }
 
+std::vector<NamedTensor> Engine::trained_local_tensors() {
+  std::vector<NamedTensor> tensors = local_tensors_.list();
+  if (context_.settings.pipeline.size() == 1 || tensors.empty()) return tensors;
+  runtime().sequencer().request(
+      context_.request(Action::kCopyBuffers, 0, 0, Direction::kForward), [&] {
+        tensors = c10::fmap(local_tensors_.choose(0), [](const auto& each) { return each.chosen; });
+      });
+  return tensors;
+}
+
 void Engine::begin_weighted_backward(double weight) {
   runtime().sequencer().catch_up();
   if (context_.tensor_axis->members() * context_.context_axis->members() > 1) {
@@ -283,6 +293,9 @@ void Engine::serve(const Request& request) {
     case Action::kCopyMaster:
       shards_.serve_copy(subject);
       break;
+    case Action::kCopyBuffers:
+      local_tensors_.choose(0);
+      break;
   }
 }
 
@@ -291,6 +304,7 @@ std::string Engine::describe(const Request& request) const {
   if (action == Action::kGather) {
     return "a gather of " + layout().units.at(request.subject).name;
   }
+  if (action == Action::kCopyBuffers) return "a copy of the buffers";
   if (action == Action::kCopyMaster) {
     return absl::StrCat("a copy of '", layout().parameters.at(request.subject).name, "'");
   }

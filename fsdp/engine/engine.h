@@ -42,6 +42,10 @@ class Engine final : public Participant {
   std::string summary() const;
   ShardStats stats() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
 
+  // Not collective. This rank's buffers and ignored parameters, or with several stages, the
+  // versions that a save would choose.
+  std::vector<NamedTensor> trained_local_tensors() ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock);
+
   // Of a model with several stages.
   Neighbours& neighbours() ABSL_EXCLUSIVE_LOCKS_REQUIRED(runtime_lock) { return *neighbours_; }
   // A meeting of the team, which must all have come to this `call`.

@@ -86,6 +86,7 @@ std::vector<LocalTensors::Choice> LocalTensors::choose(int preferred) const {
   for (const Entry& entry : entries_) {
     choices.push_back({entry.named.now()});
     const std::uint32_t checksum = checksum_of(choices.back().chosen.tensor);
+    choices.back().is_changed = checksum != entry.checksum;
     mine.push_back({checksum == entry.checksum ? 0 : last_trained_ + 1, entry.was_chosen ? 1 : 0,
                     runtime_.rank() == preferred ? 1 : 0, -runtime_.rank(), checksum});
   }
@@ -111,7 +112,7 @@ void LocalTensors::unify_buffers(int preferred) {
   const std::vector<Choice> choices = choose(preferred);
   for (std::size_t i = 0; i < choices.size(); ++i) {
     if (!entries_[i].is_buffer) continue;
-    const auto& [chosen, own] = choices[i];
+    const auto& [chosen, own, is_changed] = choices[i];
     if (own.defined()) overwrite(own, chosen.tensor);
     entries_[i].checksum = checksum_of(chosen.tensor);
     entries_[i].was_chosen = true;

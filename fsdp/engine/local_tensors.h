@@ -26,7 +26,8 @@ class LocalTensors {
 
   struct Choice {
     NamedTensor chosen;
-    at::Tensor own{};  // Defined if this rank's differs.
+    at::Tensor own{};         // Defined if this rank's differs.
+    bool is_changed = false;  // By this rank, since it was unified or loaded.
   };
   // Collective. Changes nothing. Among ranks with an equal claim, `preferred` is chosen.
   std::vector<Choice> choose(int preferred) const;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <cstdint>
 #include <vector>
 
 namespace lockstep::internal {
@@ -10,6 +11,7 @@ struct LateGradient {
   at::Tensor input;
   at::Tensor weight;    // [inputs, outputs], with its history.
   at::Tensor gradient;  // Of the result.
+  std::int64_t input_version;
 };
 
 struct LateGradients {

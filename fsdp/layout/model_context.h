@@ -23,6 +23,7 @@ enum class Action : std::uint8_t {
   kReduce,               // A flat's gradients.
   kReduceWithinReplica,  // The same, leaving the sum over replicas for later.
   kCopyMaster,           // One parameter's master values.
+  kCopyBuffers,          // None.
 };
 
 // A model's meetings.

@@ -134,9 +134,15 @@ class OwnerRule final : public UpdateRule {
     std::ranges::stable_sort(parameters, std::greater(),
                              std::bind_front(&OwnerRule::bytes_of, this));
     for (const int parameter : parameters) {
-      const auto lightest = std::ranges::min_element(loads);
-      *lightest += bytes_of(parameter);
-      added.at(parameter).owner = static_cast<int>(lightest - loads.begin());
+      // On its own stage, as the links between stages are slow.
+      std::vector<int> ranks = all_indices(context_.runtime.size());
+      std::erase_if(ranks, [&](int rank) {
+        return context_.settings.pipeline.coordinate(rank) !=
+               context_.layout.unit_of(parameter).stages.front();
+      });
+      const int lightest = std::ranges::min(ranks, {}, [&](int rank) { return loads[rank]; });
+      loads[lightest] += bytes_of(parameter);
+      added.at(parameter).owner = lightest;
     }
     return added;
   }

@@ -196,8 +196,8 @@ void Pager::gather(int unit, Direction direction, const Residency::Room& room) {
     throw Error(absl::StrCat(
         "stage ", context_.settings.stage(), " does not have ", layout.units[unit].name, ", with '",
         layout.parameters[layout.flats[layout.units[unit].flats.front()].parameters.front()].name,
-        "'. Name it among the modules of each layer that uses it. Outside a Pipeline, read it with "
-        "full_parameter"));
+        "'. Name it among the modules of each layer that uses it. Run the model with "
+        "Pipeline::forward, and read that with full_parameter"));
   }
   context_.require_values();
   for (const int victim : room.victims) evict(victim);

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <deque>
+#include <iterator>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -168,6 +169,10 @@ class StageRun {
   void finish_weights(Live& live) const {
     for (LateGradient& each : live.late) {
       const LateGradient late = std::move(each);
+      if (late.input._version() != late.input_version)
+        throw Error(
+            "a layer's input was written in place before the zero-bubble schedule came to its "
+            "weight's gradient. Give the layer a clone");
       const auto compute = [&](const at::Tensor& /*one*/) {
         return weight_gradient(late.input, late.weight, late.gradient);
       };
@@ -217,9 +222,7 @@ class StageRun {
   std::vector<Tensors> results_;
 };
 
-}  // namespace
-
-std::vector<Tensors> run_stage(Engine& engine, const PipelineCall& call) {
+std::vector<Tensors> run_at_once(Engine& engine, const PipelineCall& call) {
   const PagedModel& model = engine.paged();
   Runtime& runtime = model.runtime;
   if (model.settings.pipeline.size() == 1) return StageRun(engine, call).run();
@@ -253,6 +256,24 @@ std::vector<Tensors> run_stage(Engine& engine, const PipelineCall& call) {
   } catch (...) {
     runtime.monitor().raise(describe_current_exception(runtime.rank()));
   }
+}
+
+}  // namespace
+
+std::vector<Tensors> run_stage(Engine& engine, const PipelineCall& call) {
+  // With no backward to wait for, a fast stage would pile up its results at the next.
+  constexpr std::size_t kMostForwardsPerStage = 16;
+  const std::size_t most = call.backward
+                               ? call.micro_batches.size()
+                               : kMostForwardsPerStage * engine.paged().settings.pipeline.size();
+  std::vector<Tensors> results;
+  do {
+    PipelineCall part = call;
+    const auto rest = call.micro_batches.subspan(results.size());
+    part.micro_batches = rest.first(std::min(most, rest.size()));
+    std::ranges::move(run_at_once(engine, part), std::back_inserter(results));
+  } while (results.size() < call.micro_batches.size());
+  return results;
 }
 
 }  // namespace lockstep::internal

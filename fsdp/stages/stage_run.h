@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "lockstep/fsdp/engine/engine.h"
@@ -11,7 +12,7 @@ namespace lockstep::internal {
 
 struct PipelineCall {
   const char* name;
-  const std::vector<MicroBatch>& micro_batches;
+  std::span<const MicroBatch> micro_batches;
   // Runs after the last layer, if there is one.
   PipelinePlan::Layer finish;
   // Without one, there are only forwards. Only a loss comes with a weight.

@@ -17,7 +17,7 @@ FUNCTION_BODY = re.compile(r"^(\w[^\n]*\)) \{\n.*?^\}$", re.S | re.M)
 DECLARATIONS = [
     r"\b(?:class|struct|using) (?:\[\[nodiscard\]\] )?(\w+)",
     r"TORCH_ARG\(.*, (\w+)\)",
-    r"\b(k[A-Z]\w+)\b",
+    r"(?<!::)\b(k[A-Z]\w+)\b",
     # Functions and fields, which begin with a type, at most one level deep.
     r"^(?:  )?(?!return|TORCH_ARG)[\w\[][\w:<>,&*\[\] ]*[\w>&*] (\w+)(?:\(|;| = )",
 ]

@@ -1,3 +1,4 @@
+#include <torch/nn/module.h>
 #include <torch/utils.h>
 #include <unistd.h>
 #include <csignal>
@@ -112,13 +113,57 @@ TEST(Pipelines, AStageHoldsOnlyItsOwnParametersAndAllCanBeReadAndWritten) {
         is_close(Pipeline(sharded).evaluate(micro_batches(model, 1)), plain.loss({0}), 1e-12));
     whole_model.sharded.lerp_(sharded, 1);
     expect_same_weights(whole_model.model, plain);
-    {
-      const torch::NoGradGuard no_grad;
-      EXPECT_TRUE(is_close(model.loss({0}), plain.loss({0}), 1e-12));
-    }
     if (world.rank() < 2)
       EXPECT_THAT([&] { model.parameter("5.up.weight").sum(); },
                   throws("stage 0 does not have unit '5' of stage 1"));
+  });
+}
+
+TEST(Pipelines, OtherStagesWeightsAreReadWithTheirAdaptersAndNotRun) {
+  on_ranks(2, [](const World& world) {
+    const TestModel model = make_layered();
+    const ShardedModel sharded = fully_shard(*model.module, world,
+                                             ShardOptions()
+                                                 .mesh(Mesh(world, {{"pipeline"}}))
+                                                 .pipeline(model.layers)
+                                                 .lora(LoraOptions(2, {"up"})));
+    const torch::NoGradGuard no_grad;
+    model.parameter("5.up.lora_b").fill_(1);
+    const auto whole = [&](const char* name) {
+      return sharded.full_parameter(model.parameter(name));
+    };
+    const at::Tensor a = whole("5.up.lora_a");
+    const at::Tensor expected = whole("5.up.weight") + a.sum(1);
+    EXPECT_TRUE(is_close(model.parameter("5.up.weight").clone(), expected, 1e-12));
+    EXPECT_THAT([&] { model.loss({0}); }, throws("Run the model with Pipeline::forward"));
+  });
+}
+
+TEST(Pipelines, AnEvaluationMayBeLong) {
+  on_ranks(2, [](const World& world) {
+    const auto [plain, model, sharded] = piped_twins(world, 2);
+    at::Tensor expected = plain.loss({0});
+    for (std::uint64_t seed = 1; seed < 35; ++seed) expected = expected + plain.loss({seed});
+    EXPECT_TRUE(is_close(Pipeline(sharded).evaluate(micro_batches(model, 35)), expected, 1e-10));
+  });
+}
+
+TEST(Pipelines, ZeroBubbleRefusesAnInputThatIsOverwrittenBeforeItsTurn) {
+  expect_all_fail(2, {"written in place before the zero-bubble"}, [](const World& world) {
+    const TestModel model = make_mlp(2);
+    const at::Tensor state = at::ones({1, 8}, at::dtype(at::kDouble).device(world.device()));
+    const auto plan =
+        PipelinePlan()
+            .layer({"0"}, [](const at::Tensor& x) { return x; })
+            .loss({"1"},
+                  [&](const Tensors& in, const MicroBatch& /*batch*/) {
+                    return at::linear(state.copy_(in[0]), model.parameter("1.weight")).sum();
+                  })
+            .schedule(kZeroBubble);
+    const ShardedModel sharded = fully_shard(
+        *model.module, world, ShardOptions().mesh(Mesh(world, {{"pipeline"}})).pipeline(plan));
+    Pipeline(sharded).step({{{state * 2}}, {{state * 3}}});
+    world.barrier();
   });
 }
 
@@ -254,6 +299,41 @@ TEST_F(PipelineCheckpoints, ResumeUnderAnyOtherLayout) {
       expect_same_weights(model, reference.plain);
       checkpointer.save(folder_ / std::to_string(++step));
     }
+  });
+}
+
+// It counts its micro-batches in a buffer, on the last stage.
+TestModel make_counting() {
+  TestModel model = make_layered();
+  model.layers->layer({}, [count = model.module->register_buffer("count", at::zeros({}))](
+                              const Tensors& in, const MicroBatch& /*batch*/) {
+    count.add_(1);
+    return in;
+  });
+  return model;
+}
+
+TEST_F(PipelineCheckpoints, AndSnapshotsHaveTheBuffersOfTheStageThatRanThem) {
+  on_ranks(2, [&](const World& world) {
+    const TestModel model = make_counting();
+    const ShardedModel sharded =
+        fully_shard(*model.module, world,
+                    ShardOptions().mesh(Mesh(world, {{"pipeline"}})).pipeline(model.layers));
+    Pipeline(sharded).step(micro_batches(model, 3));
+    const TestModel other = make_counting();
+    if (world.rank() == 0) {
+      sharded.snapshot_into(*other.module);
+      EXPECT_EQ(other.buffers()[0].item<int>(), 3);
+    }
+    Checkpointer saver(world);
+    saver.add("model", sharded);
+    saver.save(folder_ / "saved");
+    const TestModel resumed = make_counting();
+    const ShardedModel unpiped = fully_shard(*resumed.module, world);
+    Checkpointer loader(world);
+    loader.add("model", unpiped);
+    loader.load(folder_ / "saved");
+    EXPECT_EQ(resumed.buffers()[0].item<int>(), 3);
   });
 }
 

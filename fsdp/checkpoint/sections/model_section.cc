@@ -46,9 +46,12 @@ void collect_model(const std::string& name, ModelState& model, bool is_first, Co
 
 void agree_on_local_tensors(const std::string& prefix, ModelState& model, int source,
                             Contents& contents) {
-  for (const auto& [chosen, own] : model.local_tensors.choose(source)) {
+  const bool has_stages = model.context.settings.pipeline.size() > 1;
+  for (const auto& [chosen, own, is_changed] : model.local_tensors.choose(source)) {
     contents.shared.push_back({prefix + chosen.name, chosen.tensor, /*is_weight=*/prefix.empty()});
-    if (own.defined()) contents.per_rank.push_back({prefix + chosen.name, own});
+    // Under another layout, this rank may get a layer that it has never run.
+    if (own.defined() && (is_changed || !has_stages))
+      contents.per_rank.push_back({prefix + chosen.name, own});
   }
 }
 
