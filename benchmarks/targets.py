@@ -15,6 +15,7 @@ import compare
 import slow_link
 from chart import bar_charts
 from compare import OURS, Result
+from experts import experts
 from measure import JobError
 from rows import ROUNDS, Row, pair, ratios, run_engine
 from teams import context, pipeline, tensor
@@ -140,7 +141,19 @@ def parts(_: argparse.Namespace) -> Iterator[Row]:
 
 
 def main(arguments: Sequence[str]) -> None:
-    everything = [gpt2, long, small, vocabulary, smollm2, link, parts, tensor, context, pipeline]
+    everything = [
+        gpt2,
+        long,
+        small,
+        vocabulary,
+        smollm2,
+        link,
+        parts,
+        tensor,
+        context,
+        pipeline,
+        experts,
+    ]
     groups = {group.__name__: group for group in everything}
     here = Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     parser = argparse.ArgumentParser(description=__doc__)

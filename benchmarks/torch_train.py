@@ -37,23 +37,25 @@ def parse_flags() -> argparse.Namespace:
     return parser.parse_args()
 
 
-class TransformersLlama(nn.Module):
+class Transformers(nn.Module):
     def __init__(self, config: dict[str, Any]) -> None:
-        from transformers import LlamaConfig, LlamaForCausalLM
+        from transformers import AutoConfig, AutoModelForCausalLM
 
         super().__init__()
-        self.llama = LlamaForCausalLM(LlamaConfig(**config, use_cache=False))
+        self.causal: Any = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(**config, use_cache=False)
+        )
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.llama(tokens).logits
+        logits: torch.Tensor = self.causal(tokens).logits
         return logits
 
 
 def build(config: dict[str, Any], engine: str) -> tuple[nn.Module, nn.ModuleList]:
     """Returns a model from tokens to logits, and its blocks."""
     if engine == "transformers":
-        theirs = TransformersLlama(config)
-        return theirs, theirs.llama.model.layers
+        theirs = Transformers(config)
+        return theirs, theirs.causal.model.layers
     is_llama = config["model_type"] == "llama"
     fields = dataclasses.fields(torch_llama.Shape if is_llama else torch_gpt2.Shape)
     sizes = [config[field.name] for field in fields]

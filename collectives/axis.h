@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <optional>
+#include <utility>
 #include "lockstep/collectives/mesh.h"
 
 namespace lockstep::internal {
@@ -29,6 +30,15 @@ class Axis {
     Axis both = inner;
     both.size_ *= size_;
     return both;
+  }
+
+  // The reverse: this as an outer and an inner axis. `inner_size` must divide it.
+  std::pair<Axis, Axis> split(int inner_size) const {
+    std::pair<Axis, Axis> halves{*this, *this};
+    halves.first.size_ /= inner_size;
+    halves.first.stride_ *= inner_size;
+    halves.second.size_ = inner_size;
+    return halves;
   }
 
   int size() const { return size_; }

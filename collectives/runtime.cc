@@ -86,11 +86,6 @@ TreeLinks Runtime::connect_part(const std::vector<int>& ranks) {
                        .front());
 }
 
-void Runtime::divide_into_stages(const std::vector<int>& ranks) {
-  sequencer_.vote_within(std::make_unique<Channel>(static_cast<int>(ranks.size()),
-                                                   connect_part(ranks), monitor_, timeline_));
-}
-
 void Runtime::check() const {
   monitor_.check();
   if (device().is_cuda() && is_capturing_cuda_graph()) {

@@ -109,10 +109,8 @@ class Runtime {
   // The same, with a communicator of its own for each `purpose`, which has a stream of its own.
   Transport& group_for(const std::string& purpose, const std::vector<int>& ranks);
 
-  // These two are collective over the world, and each rank lists the part that it belongs to.
+  // Collective over the world. Each rank lists the part that it belongs to.
   TreeLinks connect_part(const std::vector<int>& ranks);
-  // See Sequencer::vote_within.
-  void divide_into_stages(const std::vector<int>& ranks);
 
   // Starts a collective on `operands`, after everything computed so far. Keep them until
   // finish() has been given the event.

@@ -125,6 +125,11 @@ class ShardOptions {
   TORCH_ARG(std::optional<TensorParallelPlan>, tensor_parallel) = std::nullopt;
   /// For a Pipeline. Without a dimension "pipeline", each rank runs all of its layers.
   TORCH_ARG(std::optional<PipelinePlan>, pipeline) = std::nullopt;
+  /// Spreads the experts of each Experts layer over this many consecutive ranks of those that share
+  /// a
+  /// copy of the stage: shard x context x tensor, which it must divide. Each expert is sharded over
+  /// the rest. Above 1, each such layer is a unit, with the options of the unit around it.
+  TORCH_ARG(int, expert_parallel) = 1;
   TORCH_ARG(MixedPrecisionPolicy, mixed_precision) = {};
   /// A CPUOffloadPolicy or an NVMeOffloadPolicy. By default, everything stays on the device.
   TORCH_ARG(OffloadPolicy, offload) = {};

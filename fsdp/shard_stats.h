@@ -41,6 +41,10 @@ struct ShardStats {
   std::int64_t team_traffic_bytes = 0;
   /// The part of those bytes that was gathered for each operator that cannot work on parts.
   std::map<std::string, std::int64_t> operators_without_rule{};
+  /// Collectives among the ranks that experts are spread over, and the bytes of the rows that this
+  /// rank has sent to others and received from them.
+  std::int64_t expert_collectives = 0;
+  std::int64_t expert_traffic_bytes = 0;
 };
 
 }  // namespace lockstep

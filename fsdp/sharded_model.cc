@@ -16,6 +16,7 @@
 #include "lockstep/fsdp/dispatch/cut_parameters.h"
 #include "lockstep/fsdp/dispatch/raw_access.h"
 #include "lockstep/fsdp/engine/engine.h"
+#include "lockstep/fsdp/layout/expert_plan.h"
 #include "lockstep/fsdp/layout/stage_plan.h"
 #include "lockstep/fsdp/libtorch/module_tree.h"
 #include "lockstep/fsdp/model_access.h"
@@ -93,6 +94,7 @@ template <typename Module>
 ShardedModel shard(Module& module, const World& world, const ShardOptions& options, CallSite site) {
   internal::UnitPlan plan = internal::plan_units(internal::module_tree(module, options), options);
   internal::plan_stages(options, options.mesh() ? options.mesh()->size("pipeline") : 1, plan);
+  internal::plan_experts(options.expert_parallel(), plan);
   const internal::Settings settings(options, plan, world);
   plan.lora.apply();
   plan.module = internal::watch_module(module);

@@ -69,6 +69,28 @@ struct GatedCall {
   }
 };
 
+// Row i of `out` is the sum of the rows of `in` that row i of `picks` names, each times its factor.
+struct PickRowsCall {
+  Array out;
+  ConstArray in;
+  int64_t rows;  // Of `out`.
+  int64_t columns;
+  int64_t terms;
+  const int64_t* picks;  // [rows, terms]
+  ConstArray factors;    // Wide, in that shape. Null for 1.
+};
+
+// For each of `picks`, the dot product of its row of `left` and the row of `right` that it names.
+struct DotRowsCall {
+  double* sums;
+  ConstArray left;
+  ConstArray right;
+  int64_t count;  // Of `picks`, which has `terms` in a row.
+  int64_t columns;
+  int64_t terms;
+  const int64_t* picks;
+};
+
 // The CPU's alone. Forward, `out` is the result. Backward, it is the input's gradient.
 struct RmsNormCall {
   static constexpr int64_t kRowsPerSum = 64;

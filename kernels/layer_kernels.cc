@@ -84,6 +84,32 @@ void gated_backward(const at::Tensor& to_gate, const at::Tensor& to_up, Activati
   run_on_device_of<grid::Gated>(gate, call, call.count);
 }
 
+at::Tensor pick_rows(const at::Tensor& in, const at::Tensor& picks, const at::Tensor& factors) {
+  at::Tensor out = in.new_empty({picks.size(0), in.size(1)});
+  const PickRowsCall call{.out = writing(out),
+                          .in = reading(in),
+                          .rows = out.size(0),
+                          .columns = out.size(1),
+                          .terms = picks.size(1),
+                          .picks = reading(picks).as<int64_t>(),
+                          .factors = reading(factors)};
+  run_on_device_of<grid::PickRows>(out, call, call.rows);
+  return out;
+}
+
+at::Tensor dot_rows(const at::Tensor& left, const at::Tensor& right, const at::Tensor& picks) {
+  at::Tensor sums = picks.new_zeros(picks.sizes(), at::kDouble);
+  const DotRowsCall call{.sums = writing(sums).as<double>(),
+                         .left = reading(left),
+                         .right = reading(right),
+                         .count = picks.numel(),
+                         .columns = left.size(1),
+                         .terms = picks.size(1),
+                         .picks = reading(picks).as<int64_t>()};
+  run_on_device_of<grid::DotRows>(right, call, call.count);
+  return sums;
+}
+
 void rms_norm(const at::Tensor& out, const at::Tensor& in, const at::Tensor& weight, double eps) {
   run_rms_norm({weight.numel(), eps, reading(in), reading(weight), {}, writing(out), {}}, in);
 }

@@ -38,6 +38,13 @@ void gated(const at::Tensor& out, Activation activation, const at::Tensor& gate,
 void gated_backward(const at::Tensor& to_gate, const at::Tensor& to_up, Activation activation,
                     const at::Tensor& gradient, const at::Tensor& gate, const at::Tensor& up);
 
+// `picks` is [rows, terms] of int64, and names rows of the matrix `in`. Returns the sum of each
+// row's, times the wide `factors` if those are defined.
+at::Tensor pick_rows(const at::Tensor& in, const at::Tensor& picks, const at::Tensor& factors = {});
+// In double and in the shape of `picks`: each one's row of `left` times the row of `right` that it
+// names.
+at::Tensor dot_rows(const at::Tensor& left, const at::Tensor& right, const at::Tensor& picks);
+
 // Over the last dimension, and on the CPU alone, as libtorch's is fused on CUDA. Backward returns
 // the weight's gradient, if that is wanted.
 void rms_norm(const at::Tensor& out, const at::Tensor& in, const at::Tensor& weight, double eps);

@@ -146,6 +146,32 @@ void rms_norm_row(const RmsNormCall& call, int64_t row) {
   for (int64_t i = 0; i < columns; ++i) sums[i] += gradient(i) * (x(i) * scale);
 }
 
+template <typename T>
+void pick_row(const PickRowsCall& call, int64_t row) {
+  using Math = MathType<T, T>;
+  constexpr int64_t kBlock = 256;
+  for (int64_t begin = 0; begin < call.columns; begin += kBlock) {
+    const int64_t count = std::min(kBlock, call.columns - begin);
+    std::array<Math, kBlock> sums{};
+    for (int64_t term = row * call.terms; term < (row + 1) * call.terms; ++term) {
+      const T* in = call.in.as<T>() + (call.picks[term] * call.columns) + begin;
+      const Math factor = call.factors.data == nullptr ? 1 : call.factors.as<Math>()[term];
+      for (int64_t i = 0; i < count; ++i) sums[i] += factor * convert<Math>(in[i]);
+    }
+    T* out = call.out.as<T>() + (row * call.columns) + begin;
+    for (int64_t i = 0; i < count; ++i) out[i] = convert<T>(sums[i]);
+  }
+}
+
+template <typename T>
+void dot_row(const DotRowsCall& call, int64_t pick) {
+  using Math = MathType<T, T>;
+  const T* left = call.left.as<T>() + (pick / call.terms * call.columns);
+  const T* right = call.right.as<T>() + (call.picks[pick] * call.columns);
+  call.sums[pick] = sum_of<Math>(
+      call.columns, [=](int64_t i) { return convert<Math>(left[i]) * convert<Math>(right[i]); });
+}
+
 LOCKSTEP_END_LOOPS
 
 }  // namespace
@@ -177,6 +203,20 @@ void run_loop(InstructionSet set, const RmsNormCall& call, int64_t begin, int64_
     for (int64_t row = begin; row < end; ++row) {
       run(set, [&] { rms_norm_row<decltype(type)>(call, row); });
     }
+  });
+}
+
+void run_loop(InstructionSet set, const PickRowsCall& call, int64_t begin, int64_t end) {
+  with_type(call.in.dtype, [&](auto type) {
+    for (int64_t row = begin; row < end; ++row)
+      run(set, [&] { pick_row<decltype(type)>(call, row); });
+  });
+}
+
+void run_loop(InstructionSet set, const DotRowsCall& call, int64_t begin, int64_t end) {
+  with_type(call.left.dtype, [&](auto type) {
+    for (int64_t pick = begin; pick < end; ++pick)
+      run(set, [&] { dot_row<decltype(type)>(call, pick); });
   });
 }
 

@@ -13,5 +13,7 @@ void run_loop(InstructionSet set, const CrossEntropyCall& call, int64_t begin, i
 void run_loop(InstructionSet set, const RopeCall& call, int64_t begin, int64_t end);
 void run_loop(InstructionSet set, const GatedCall& call, int64_t begin, int64_t end);
 void run_loop(InstructionSet set, const RmsNormCall& call, int64_t begin, int64_t end);
+void run_loop(InstructionSet set, const PickRowsCall& call, int64_t begin, int64_t end);
+void run_loop(InstructionSet set, const DotRowsCall& call, int64_t begin, int64_t end);
 
 }  // namespace lockstep::internal::kernels

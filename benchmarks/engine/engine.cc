@@ -1,12 +1,13 @@
 // Measures parts of the engine alone, on the ranks that it is started with. Rank 0 prints one JSON
 // object, of medians in seconds and of bytes.
 //
-// Usage: engine collectives|join|depth|steps|cuts|bubbles
+// Usage: engine collectives|join|depth|steps|cuts|bubbles|experts
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
 #include <unistd.h>
 
+#include <ATen/ops/randn.h>
 #include <algorithm>
 #include <chrono>
 #include <fstream>
@@ -16,12 +17,15 @@
 #include <string>
 #include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "lockstep/collectives/world_access.h"
 #include "lockstep/examples/transformer/model/gpt2.h"
+#include "lockstep/examples/transformer/model/mixture.h"
 #include "lockstep/fsdp/stages/simulator.h"
 #include "lockstep/lockstep.h"
+#include "lockstep/tests/support/operator_count.h"
 
 namespace {
 
@@ -154,6 +158,26 @@ Figures bubbles(const World& /*world*/) {
           {"zero-bubble", bubble(kZeroBubble, 16)}};
 }
 
+// What a narrow Mixtral layer takes for a forward and a backward, with its router.
+Figures experts(const World& world) {
+  Figures figures;
+  for (const std::int64_t count : {16, 160}) {
+    const transformer::LlamaConfig config{
+        .hidden_size = 64, .mixture = {{.experts = count, .intermediate_size = 128}}};
+    transformer::Mixture layer(config, /*fused=*/true);
+    const auto sharded = lockstep::fully_shard(
+        *layer, world, lockstep::ShardOptions().expert_parallel(world.size()));
+    const at::Tensor x = at::randn({1, 512, 64}).requires_grad_();
+    const std::int64_t operators =
+        lockstep::testing::count_operators([&] { layer(x, at::Tensor()).x.sum().backward(); });
+    const lockstep::ShardStats stats = sharded.stats();
+    figures[absl::StrCat("operators ", count)] = static_cast<double>(operators);
+    figures[absl::StrCat("collectives ", count)] =
+        static_cast<double>(stats.expert_collectives + stats.gathers + stats.reduces);
+  }
+  return figures;
+}
+
 double resident_bytes() {
   double pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
@@ -182,10 +206,11 @@ int main(int argc, char** argv) {
                                                                     {"depth", depth},
                                                                     {"steps", steps},
                                                                     {"cuts", cuts},
-                                                                    {"bubbles", bubbles}};
+                                                                    {"bubbles", bubbles},
+                                                                    {"experts", experts}};
   const auto chosen = argc == 2 ? benchmarks.find(argv[1]) : benchmarks.end();
   if (chosen == benchmarks.end()) {
-    std::cerr << "Usage: engine collectives|join|depth|steps|cuts|bubbles\n";
+    std::cerr << "Usage: engine collectives|join|depth|steps|cuts|bubbles|experts\n";
     return 2;
   }
   const World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));

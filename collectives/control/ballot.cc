@@ -88,6 +88,7 @@ Ballot merge(Ballot a, const Ballot& b) {
   }
   a.last_arrival = std::max(a.last_arrival, b.last_arrival);
   a.team_imbalance += b.team_imbalance;
+  a.unfinished += b.unfinished;
   std::vector<ParticipantId> released;
   std::ranges::set_intersection(a.released, b.released, std::back_inserter(released));
   a.released = std::move(released);
@@ -105,8 +106,9 @@ Ballot merge(Ballot a, const Ballot& b) {
 
 std::string encode_ballot(const Ballot& ballot) {
   if (ballot.request) return encode(ballot.agenda, true, *ballot.request);
-  std::string bytes = encode(ballot.agenda, false, ballot.last_arrival, ballot.released,
-                             ballot.spreads, ballot.team_imbalance, ballot.parties.size());
+  std::string bytes =
+      encode(ballot.agenda, false, ballot.last_arrival, ballot.released, ballot.spreads,
+             ballot.team_imbalance, ballot.unfinished, ballot.parties.size());
   for (const auto& [stance, meeting, site, ranks, tally] : ballot.parties) {
     bytes += encode(stance, meeting.owner, meeting.kind, meeting.arguments, meeting.description,
                     meeting.advice, meeting.needs_everyone, meeting.members, site, ranks.words);
@@ -119,7 +121,8 @@ Ballot decode_ballot(std::string_view bytes) {
   WireReader reader(bytes);
   Ballot ballot{.agenda = reader.next<std::uint64_t>()};
   if (reader.next<bool>()) return {reader.next<Request>(), ballot.agenda};
-  reader.read(ballot.last_arrival, ballot.released, ballot.spreads, ballot.team_imbalance);
+  reader.read(ballot.last_arrival, ballot.released, ballot.spreads, ballot.team_imbalance,
+              ballot.unfinished);
   for (auto count = reader.next<std::size_t>(); count > 0; --count) {
     auto& [stance, meeting, site, ranks, tally] = ballot.parties.emplace_back();
     reader.read(stance, meeting.owner, meeting.kind, meeting.arguments, meeting.description,

@@ -109,6 +109,7 @@ struct Ballot {
   std::vector<ParticipantId> released{};  // Ascending. No rank will use these again.
   std::vector<Spread> spreads{};
   std::uint64_t team_imbalance = 0;  // A sum of TeamWatch::imbalance().
+  std::uint32_t unfinished = 0;      // Ranks, for Sequencer::serve_among.
 };
 
 Ballot merge(Ballot a, const Ballot& b);

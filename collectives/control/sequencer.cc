@@ -67,6 +67,28 @@ void Sequencer::request(Request request, absl::FunctionRef<void()> launch) {
   run_agreed(launch);
 }
 
+void Sequencer::request_among(Channel& voters, const Request& request,
+                              absl::FunctionRef<void()> launch) {
+  std::string description = participants_.at(request.owner)->describe(request);
+  note_for_team(description, description);
+  while (true) {
+    const Request least = *vote(voters, {request}, description).request;
+    if (request.is_served_by(least)) break;
+    launch_for_others(least);
+  }
+  monitor_.note(std::move(description));
+  run_agreed(launch);
+}
+
+bool Sequencer::serve_among(Channel& voters, bool finished) {
+  while (true) {
+    const Ballot all =
+        vote(voters, {.unfinished = finished ? 0U : 1U}, "the end of a pipeline's task");
+    if (!all.request) return all.unfinished == 0;
+    launch_for_others(*all.request);
+  }
+}
+
 void Sequencer::meet(const Meeting& meeting, CallSite site, Body body, MakeTally make_tally) {
   catch_up();
   Party party{.meeting = meeting, .site = describe(site)};
@@ -138,12 +160,12 @@ void Sequencer::exit() {
 Ballot Sequencer::serve_until_turn(const std::optional<Request>& wanted, Ballot ballot,
                                    std::string_view purpose) {
   if (!forbidden_.empty()) throw Error(absl::StrCat(purpose, " is not possible ", forbidden_));
-  Channel& voters = stage_ ? *stage_ : channel_;
+
   ballot.request = wanted;
   while (!follow_agenda(wanted)) {
     // A rank that votes alone waits for nobody, and has nothing to gain.
-    ballot.agenda = voters.size() > 1 ? agenda_.expectation(wanted) : 0;
-    Ballot all = vote(voters, ballot, purpose);
+    ballot.agenda = channel_.size() > 1 ? agenda_.expectation(wanted) : 0;
+    Ballot all = vote(channel_, ballot, purpose);
     if (all.request && all.agenda != 0) {
       agenda_.bind();
     } else if (!all.request || (wanted && wanted->is_served_by(*all.request))) {
@@ -181,9 +203,7 @@ Verdict Sequencer::wait_at(const Party& party, Arrival& arrival) {
       mine.team_imbalance += watch->imbalance();
   }
   const std::string purpose = describe(party);
-  // A rank in a world-wide round cannot hear its stage, so that must have no request left.
-  Ballot all = serve_until_turn(std::nullopt, stage_ ? Ballot() : mine, purpose);
-  if (stage_) all = vote(channel_, mine, purpose);
+  const Ballot all = serve_until_turn(std::nullopt, mine, purpose);
 
   if (all.team_imbalance != 0) {
     monitor_.fail_with_symptom("the ranks of a team took different paths before " + purpose);
@@ -215,6 +235,10 @@ Verdict Sequencer::wait_at(const Party& party, Arrival& arrival) {
 void Sequencer::serve(const Request& request) {
   agenda_.note(request, std::nullopt);
   ++time_;
+  launch_for_others(request);
+}
+
+void Sequencer::launch_for_others(const Request& request) {
   run_agreed([&] {
     const std::shared_ptr<Participant> owner = find(request.owner, "a collective");
     monitor_.note(owner->describe(request) + ", for another rank");

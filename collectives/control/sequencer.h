@@ -70,10 +70,6 @@ class Sequencer {
   Sequencer(Channel& channel, Monitor& monitor, std::function<void()> await_data)
       : channel_(channel), monitor_(monitor), await_data_(std::move(await_data)) {}
 
-  // From now on, requests are voted on and served within `stage` alone: the ranks that hold the
-  // same parameters. Meetings stay world-wide. Call it inside a meeting that needs everyone.
-  void vote_within(std::unique_ptr<Channel> stage) { stage_ = std::move(stage); }
-
   // For as long as it lives, `watch` is told of every request and meeting of this rank's own.
   void add_watch(std::weak_ptr<TeamWatch> watch) { watches_.push_back(std::move(watch)); }
   // Tells the watches of a step that teammates must take alike.
@@ -121,6 +117,12 @@ class Sequencer {
   void forbid_rounds(std::string reason) { forbidden_ = std::move(reason); }
   bool allows_rounds() const { return forbidden_.empty(); }
 
+  // For requests that concern some ranks alone, in a part of the program that those go through
+  // together. This works while rounds are forbidden, and is never agreed ahead.
+  void request_among(Channel& voters, const Request& request, absl::FunctionRef<void()> launch);
+  // Serves until none of them has a request. Returns whether all have then `finished` that part.
+  bool serve_among(Channel& voters, bool finished);
+
   Comparisons& comparisons() { return comparisons_; }
 
   void begin_join(JoinRules rules) { join_ = rules; }
@@ -141,13 +143,14 @@ class Sequencer {
   // One world-wide round in which no rank has a request.
   Verdict wait_at(const Party& party, Arrival& arrival);
   void serve(const Request& request);
+  void launch_for_others(const Request& request);
   void conduct(const Meeting& meeting, absl::FunctionRef<void()> body);
   void run_agreed(absl::FunctionRef<void()> work);
 
   Channel& channel_;
   Monitor& monitor_;
   std::function<void()> await_data_;
-  std::unique_ptr<Channel> stage_;  // Null if it is the world.
+
   Agenda agenda_;
   std::vector<std::weak_ptr<TeamWatch>> watches_;
   std::map<ParticipantId, std::shared_ptr<Participant>> participants_;

@@ -42,6 +42,8 @@ RUN_FLAG(std::string, model, "tiny",
          "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face folder or config.json");
 RUN_FLAG(std::optional<double>, dropout, std::nullopt,
          "Replaces the model's dropout rates, which are 0 in the presets");
+RUN_FLAG(std::optional<double>, router_loss, std::nullopt,
+         "The weight of the load-balancing loss. By default, the model's router_aux_loss_coef");
 RUN_FLAG(int, lora_rank, 0, "Freeze the weights and train adapters of this rank; 0 is off");
 RUN_FLAG(std::optional<double>, lora_alpha, std::nullopt,
          "The adapters are scaled by this over the rank. By default, the rank");
@@ -60,6 +62,7 @@ RUN_FLAG(int, tensor_parallel, 1, "Ranks over which each layer is cut; they shar
 RUN_FLAG(bool, sequence_parallel, true,
          "With --tensor_parallel, cut what lies between the layers along its tokens");
 RUN_FLAG(int, context_parallel, 1, "Ranks over which each sample's tokens are cut");
+RUN_FLAG(int, expert_parallel, 1, "Ranks over which each layer's experts are spread");
 RUN_FLAG(int, pipeline_parallel, 1,
          "Stages, each with some of the layers. --accumulate counts their micro-batches");
 RUN_FLAG(std::string, pipeline_schedule, "1f1b", "1f1b, gpipe, interleaved or zero_bubble");
@@ -251,6 +254,7 @@ ModelOptions model_options() {
                .context = at_least(FLAGS_context_parallel, 1),
                .tensor = at_least(FLAGS_tensor_parallel, 1),
                .sequence_parallel = absl::GetFlag(FLAGS_sequence_parallel)},
+      .expert_ranks = at_least(FLAGS_expert_parallel, 1),
   };
 }
 
@@ -423,6 +427,7 @@ TrainOptions read_options(const RunFlags& inherited) {
       .model = absl::GetFlag(FLAGS_model),
       .adapter = absl::GetFlag(FLAGS_adapter),
       .dropout = fraction(FLAGS_dropout),
+      .router_loss = at_least(FLAGS_router_loss, 0),
       .model_options = model_options(),
       .data = training_data(given),
       .val_data = paths(FLAGS_val_data),

@@ -79,6 +79,10 @@ std::optional<std::int64_t> last_step(const TrainOptions& options, const Loader&
 Inputs open_inputs(const TrainOptions& options, int rank, int world_size) {
   ModelConfig config = find_model_config(options.model);
   if (options.dropout) config.set_dropout(*options.dropout);
+  if (options.router_loss.value_or(0) > 0 && config.mixture() == nullptr)
+    fail("--router_loss needs a model with experts");
+  if (options.router_loss && config.mixture() != nullptr)
+    config.set_router_loss(*options.router_loss);
   check_layout(config, options.model_options, world_size);
   const int team = options.model_options.team.index_of(rank, world_size);
   const int teams = world_size / options.model_options.team.size();

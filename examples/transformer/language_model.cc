@@ -57,12 +57,6 @@ LanguageModel::LanguageModel(const ModelConfig& config, const ModelOptions& opti
   if (options.team.stages > 1) pipeline_.emplace(sharded_);
 }
 
-std::int64_t LanguageModel::parameter_count() const {
-  std::int64_t count = 0;
-  for (const at::Tensor& parameter : sharded_.parameters()) count += parameter.numel();
-  return count;
-}
-
 void LanguageModel::load_pretrained(const ModelConfig& config) {
   const auto rename = [&config](const std::string& stored) {
     return name_in_model(config, stored);
@@ -119,7 +113,8 @@ std::vector<lockstep::MicroBatch> LanguageModel::prepare(const std::vector<Batch
   return c10::fmap(batches, [&](const Batch& batch) {
     // To pick rows, teammates would have to exchange them.
     lockstep::MicroBatch made =
-        micro_batch_of(batch, sharded_.world().device(), /*picks_targets=*/!is_cut_);
+        micro_batch_of(batch, sharded_.world().device(), /*picks_targets=*/!is_cut_,
+                       /*marks_padding=*/balance() != nullptr);
     made.data.front() = sharded_.cut_tokens(made.data.front(), 1);
     return made;
   });
@@ -146,7 +141,7 @@ at::Tensor LanguageModel::from_logits(
   const auto finish = [&](const at::Tensor& hidden) {
     return use(lockstep::whole(network_.head.logits(hidden)));
   };
-  if (!pipeline_) return finish(network_.backbone(batch));
+  if (!pipeline_) return finish(network_.backbone(batch).x);
   return pipeline_->forward({batch}, [&](const Tensors& in, const lockstep::MicroBatch& /*batch*/) {
     return Tensors{finish(network_.last_norm(in[0]))};
   })[0][0];

@@ -25,7 +25,11 @@ class LanguageModel {
                 const lockstep::World& world, bool will_be_loaded, const FrozenDtypes& frozen = {});
 
   const lockstep::ShardedModel& sharded() const { return sharded_; }
-  std::int64_t parameter_count() const;
+  std::int64_t parameter_count() const {
+    return transformer::parameter_count(sharded_.parameters());
+  }
+  /// Null without experts.
+  RouterBalance* balance() const { return network_.head.balance.get(); }
   /// Collective. Loads the weights in `config.folder`, which may lack the adapters.
   void load_pretrained(const ModelConfig& config);
 

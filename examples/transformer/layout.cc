@@ -26,14 +26,29 @@ lockstep::TensorParallelPlan plan_for(const LlamaConfig& config, int ranks) {
   lockstep::TensorParallelPlan plan;
   plan.vocabulary("model.embed_tokens")
       .columns(block + "self_attn.q_proj")
-      .rows(block + "self_attn.o_proj")
-      .columns(block + "mlp.gate_proj")
-      .columns(block + "mlp.up_proj")
-      .rows(block + "mlp.down_proj");
+      .rows(block + "self_attn.o_proj");
+  if (config.mixing_layers() < config.num_hidden_layers)
+    plan.columns(block + "mlp.gate_proj")
+        .columns(block + "mlp.up_proj")
+        .rows(block + "mlp.down_proj");
   // Otherwise several ranks need one head, and these small layers stay whole.
   if (config.num_key_value_heads % ranks == 0) plan.columns(block + "self_attn.[kv]_proj");
   if (!config.tie_word_embeddings) plan.vocabulary("lm_head");
   return plan;
+}
+
+void check_experts(const ModelConfig& config, const ModelOptions& options, int world_size) {
+  const int ranks = options.expert_ranks;
+  if (ranks == 1) return;
+  if (config.mixture() == nullptr) fail("--expert_parallel needs a model with experts");
+  if (options.strategy == lockstep::Strategy::kDdp)
+    fail("--expert_parallel contradicts --strategy=ddp. Use zero1");
+  if (const int sharing = world_size / options.team.stages / options.replicas; sharing % ranks != 0)
+    fail("--expert_parallel (", ranks, ") must divide the number of ranks in a stage's replica (",
+         sharing, ")");
+  if (ranks > config.mixture()->experts)
+    fail("--expert_parallel (", ranks, ") must not exceed the model's ", config.mixture()->experts,
+         " experts");
 }
 
 }  // namespace
@@ -50,6 +65,7 @@ void check_layout(const ModelConfig& config, const ModelOptions& options, int wo
     fail("--replicas (", options.replicas, ") must divide the number of ",
          team.size() == 1 ? "ranks" : "teams", " (", teams, ")");
   }
+  check_experts(config, options, world_size);
   const std::int64_t heads =
       std::visit([](const auto& each) { return heads_of(each); }, config.architecture);
   if (heads % team.tensor != 0)
@@ -63,6 +79,7 @@ lockstep::ShardOptions layout_for(const ModelConfig& config, const ModelOptions&
       options.strategy == lockstep::Strategy::kDdp ? world.size() / team.size() : options.replicas;
   lockstep::ShardOptions layout;
   layout.strategy(options.strategy)
+      .expert_parallel(options.expert_ranks)
       .mesh(lockstep::Mesh(world, {{"pipeline", team.stages},
                                    {"replicate", replicas},
                                    {"shard"},

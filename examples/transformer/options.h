@@ -42,6 +42,7 @@ struct ModelOptions {
   std::optional<lockstep::LoraOptions> lora{};  ///< As settle_lora() leaves it.
   lockstep::OffloadPolicy offload{};
   TeamOptions team{};
+  int expert_ranks = 1;
 };
 
 struct OptimizerOptions {
@@ -77,6 +78,7 @@ struct TrainOptions {
   std::string model;
   std::filesystem::path adapter;
   std::optional<double> dropout;
+  std::optional<double> router_loss;
   ModelOptions model_options;
 
   std::vector<std::string> data;

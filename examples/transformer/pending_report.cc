@@ -43,10 +43,19 @@ std::int64_t peak_memory_bytes(c10::Device device) {
   return kib * 1024;
 }
 
-// Pinned on a GPU's host, so that neither copy waits.
+// Pinned on a GPU's host, so that no copy waits.
+at::TensorOptions on_host_of(const lockstep::World& world) {
+  return at::dtype(at::kDouble).pinned_memory(world.device().is_cuda());
+}
+
+at::Tensor sum_of_ranks(const lockstep::World& world, const at::Tensor& values) {
+  world.all_reduce(values);
+  return at::zeros(values.sizes(), on_host_of(world)).copy_(values, /*non_blocking=*/true);
+}
+
 at::Tensor gather_table(const lockstep::World& world, const RankReport& mine) {
   const c10::Device device = world.device();
-  const at::TensorOptions on_host = at::dtype(at::kDouble).pinned_memory(device.is_cuda());
+  const at::TensorOptions on_host = on_host_of(world);
   at::Tensor row = at::zeros({kColumnCount}, on_host);
   auto cells = row.accessor<double, 1>();
   cells[kPeakMemory] = static_cast<double>(peak_memory_bytes(device));
@@ -80,9 +89,12 @@ double Moment::seconds_since(const Moment& earlier) const {
 }
 
 PendingReport::PendingReport(const lockstep::World& world, std::int64_t step, Moment start,
-                             const RankReport& mine)
+                             const RankReport& mine, RouterBalance* balance)
     : step_(step),
       table_(gather_table(world, mine)),
+      balance_(balance),
+      router_totals_(balance != nullptr ? sum_of_ranks(world, balance->take_totals(world.device()))
+                                        : at::Tensor()),
       start_(std::move(start)),
       end_(world.device()) {}
 
@@ -90,6 +102,7 @@ StepReport PendingReport::read() const {
   StepReport report;
   report.step = step_;
   report.seconds = end_.seconds_since(start_);
+  if (balance_ != nullptr) report.routers = balance_->read(router_totals_);
   const auto rows = table_.accessor<double, 2>();
   double loss_sum = 0;
   for (int rank = 0; rank < table_.size(0); ++rank) {

@@ -10,6 +10,7 @@
 
 #include "lockstep/collectives/world.h"
 #include "lockstep/examples/transformer/report/step_report.h"
+#include "lockstep/examples/transformer/router_balance.h"
 
 namespace transformer {
 
@@ -45,9 +46,9 @@ struct RankReport {
 /// A step's report, on its way from all ranks. Making one does not wait for the device.
 class PendingReport {
  public:
-  /// Collective, also for joined ranks.
+  /// Collective, also for joined ranks. `balance` is null without experts, and must outlive this.
   PendingReport(const lockstep::World& world, std::int64_t step, Moment start,
-                const RankReport& mine);
+                const RankReport& mine, RouterBalance* balance);
 
   const Moment& end() const { return end_; }
   /// Waits for the step's end. Returns all of the report but the utilisation.
@@ -56,6 +57,8 @@ class PendingReport {
  private:
   std::int64_t step_;
   at::Tensor table_;  // On the host, a row for each rank.
+  const RouterBalance* balance_;
+  at::Tensor router_totals_;  // On the host.
   Moment start_;
   Moment end_;
 };

@@ -219,7 +219,8 @@ class Trainer : public lockstep::Joinable {
     publish_report();
     pending_report_.emplace(world_, step_, step_start_,
                             RankReport{local, profiler_.poll_exposed_time().count(),
-                                       is_asked_to_stop(), autosave_is_due()});
+                                       is_asked_to_stop(), autosave_is_due()},
+                            model_.balance());
     step_start_ = pending_report_->end();
     // A GPU's report is read only once the next step has been launched, so that the GPU never runs
     // dry. But nothing is saved, evaluated or left before its loss has been seen.
@@ -296,8 +297,8 @@ class Trainer : public lockstep::Joinable {
     const std::optional<double> peak = peak_flops(world_.device_name());
     if (!peak || dtype_ == at::kFloat || options_.model_options.lora) return std::nullopt;
     return *peak * world_.size() /
-           flops_per_token(model_.parameter_count(), inputs_.config.layers(),
-                           inputs_.config.width(), inputs_.seq_len);
+           flops_per_token(model_.parameter_count() - inputs_.config.unchosen_parameters(),
+                           inputs_.config.layers(), inputs_.config.width(), inputs_.seq_len);
   }
 
   // Ranks may have different numbers of batches. That needs no Join: one that is waiting in a
@@ -343,6 +344,9 @@ class Trainer : public lockstep::Joinable {
       note(absl::StrFormat("teams of %d ranks: pipeline %d x context %d x tensor %d", team.size(),
                            team.stages, team.context, team.tensor));
     }
+    if (const int ranks = options_.model_options.expert_ranks; ranks > 1)
+      note(absl::StrFormat("%d experts a layer, spread over %d ranks",
+                           inputs_.config.mixture()->experts, ranks));
     if (options_.summary) {
       note(std::string(absl::StripTrailingAsciiWhitespace(model_.sharded().summary())));
     }

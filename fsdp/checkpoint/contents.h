@@ -12,6 +12,7 @@
 #include <map>
 #include <optional>
 #include "lockstep/fsdp/checkpoint/format/safetensors.h"
+#include "lockstep/fsdp/checkpoint/slices.h"
 #include "lockstep/fsdp/layout/model_context.h"
 #include "lockstep/offload/memory.h"
 
@@ -27,11 +28,14 @@ struct ShardedEntry {
   std::optional<at::ScalarType> stored_dtype{};  // By default, that of `owned`.
   // Given some of its elements on the host, returns what to store in their place.
   std::function<at::Tensor(const at::Tensor&, const Range&)> change{};
+  std::optional<Slice> slice{};  // If it is only that.
 
   const Parameter& shapes() const { return context->layout.parameters[parameter]; }
   TensorInfo info() const {
-    return {name, stored_dtype.value_or(owned.dtype()), shapes().whole_shape};
+    return {name, stored_dtype.value_or(owned.dtype()),
+            slice ? slice->shape : shapes().whole_shape};
   }
+  Range range() const { return slice ? slice->range : Range{0, shapes().whole_size()}; }
 };
 
 struct WholeEntry {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "lockstep/fsdp/cuts/cut_tensor.h"
 #include "lockstep/fsdp/dispatch/pins.h"
 #include "lockstep/fsdp/dispatch/product.h"
@@ -18,9 +19,16 @@ Viewed cut_parameter_of(const at::Tensor& view) {
 
 }  // namespace
 
+bool is_spread(const at::Tensor& view) { return cut_parameter_of(view).parameter().is_spread; }
+
 at::Tensor as_cut_tensor(const at::Tensor& view) {
   const Viewed viewed = cut_parameter_of(view);
   const Parameter& parameter = viewed.parameter();
+  if (parameter.is_spread) {
+    throw Error(
+        absl::StrCat("'", parameter.name,
+                     "' is spread over ranks, so only its Experts layer can differentiate it"));
+  }
   const AxisRef& axis = viewed.model->tensor_axis;
   const Cut cut = *parameter.cut;
   const std::int64_t size = parameter.whole_shape[cut.dimension];
@@ -60,6 +68,12 @@ std::pair<at::Tensor, at::Tensor> masters_behind(const at::Tensor& view) {
 
 void write_masters(const at::Tensor& view, const at::Tensor& whole) {
   const Viewed viewed = cut_parameter_of(view);
+  if (viewed.parameter().is_spread) {
+    const Runtime::Lock lock(viewed.model->runtime);
+    viewed.model->shards->write_spread(viewed.index, whole);
+    viewed.parameter().tensor.unsafeGetTensorImpl()->bump_version();
+    return;
+  }
   const TeamAxis& axis = *viewed.model->tensor_axis;
   viewed.parameter().paged_box.copy_(
       viewed.parameter().cut->part_of(whole.detach(), axis.member(), axis.members()));

@@ -1,5 +1,5 @@
-// A parameter that is cut keeps its whole shape in the module, over a storage with no memory. An
-// operator gets a cut tensor in its place, whose part is the box in the flat.
+// A parameter that is cut or spread keeps its whole shape in the module, over a storage with no
+// memory. An operator gets a cut tensor in its place, whose part is the box in the flat.
 
 #pragma once
 
@@ -13,6 +13,8 @@ namespace lockstep::internal {
 inline bool stands_for_whole(const at::Tensor& tensor) {
   return is_paged(tensor) && PagedStorage::of(tensor).cut_parameter();
 }
+
+bool is_spread(const at::Tensor& view);
 
 // Its gradient goes to the parameter, as a cut tensor too.
 at::Tensor as_cut_tensor(const at::Tensor& view);

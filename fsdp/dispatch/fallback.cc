@@ -131,8 +131,10 @@ void run_on_team(const Call& call, const OperatorTraits& traits) {
     arguments[i] = map_tensors(arguments[i], [&](const at::Tensor& tensor) {
       if (!stands_for_whole(tensor)) return writes_parameter ? make_whole(tensor) : tensor;
       const bool copies_values = traits.overwrites && !is_recorded(tensor) && !current_graph_task();
-      return writes_parameter || copies_values ? masters_behind(tensor).second
-                                               : as_cut_tensor(tensor);
+      if (writes_parameter || copies_values) return masters_behind(tensor).second;
+      if (is_spread(tensor) && !is_recorded(tensor))
+        return masters_behind(tensor).second.to(tensor.scalar_type());
+      return as_cut_tensor(tensor);
     });
   }
   if (has_any(arguments, is_cut)) {

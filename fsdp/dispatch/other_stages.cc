@@ -27,7 +27,7 @@ at::Tensor fetch(const at::Tensor& view, bool is_copied) {
     const at::Tensor a = shards.copy(adapter->a);
     whole = whole.add(adapter->update(a, shards.copy(adapter->b)));
   }
-  const std::int64_t begin = parameter.cut ? 0 : parameter.range.begin;
+  const std::int64_t begin = parameter.is_boxed() ? 0 : parameter.range.begin;
   const at::Tensor values = whole.as_strided(
       view.sizes(), view.strides(), whole.storage_offset() + view.storage_offset() - begin);
   // A copy gets the master values, as from a parameter that is here.

@@ -43,7 +43,7 @@ at::Tensor unrounded(const at::Tensor& tensor, at::ScalarType dtype) {
   const Runtime::Lock lock(model->runtime);
   const int index = model->layout.parameter_at(storage.flat(), tensor.storage_offset());
   const Parameter& parameter = model->layout.parameters[index];
-  if (parameter.cut) return tensor;
+  if (parameter.is_boxed()) return tensor;
   const at::Tensor values = parameter.elements_of(model->shards->copy(index));
   return values.as_strided(
       tensor.sizes(), tensor.strides(),

@@ -43,7 +43,7 @@ void prepare_set_data(const at::Tensor& parameter, const at::Tensor& donor) {
   if ((stands_for_whole(parameter) && !is_same_view(parameter, donor)) ||
       CutTensor::of(parameter) != nullptr || CutTensor::of(donor) != nullptr) {
     throw Error(
-        "set_data cannot be used with a tensor that is cut over a team; use copy_ under "
+        "set_data cannot be used with a tensor that is cut over a team, or spread; use copy_ under "
         "torch::NoGradGuard");
   }
   if (!is_paged(parameter) || is_same_view(parameter, donor)) return;

@@ -33,8 +33,9 @@ std::vector<int> namesakes(const Layout& model, const Layout& other) {
 bool is_sharded_alike(const ModelContext& model, int mine, const ModelContext& other, int theirs) {
   const Parameter& a = model.layout.parameters[mine];
   const Parameter& b = other.layout.parameters[theirs];
-  return model.settings.shard == other.settings.shard &&
-         model.settings.tensor == other.settings.tensor && a.whole_strides == b.whole_strides &&
+  return model.layout.unit_of(mine).shard == other.layout.unit_of(theirs).shard &&
+         model.layout.unit_of(mine).boxed == other.layout.unit_of(theirs).boxed &&
+         a.is_spread == b.is_spread && a.whole_strides == b.whole_strides &&
          model.settings.pipeline == other.settings.pipeline &&
          model.layout.unit_of(mine).stages == other.layout.unit_of(theirs).stages &&
          a.cut == b.cut && a.slot == b.slot &&

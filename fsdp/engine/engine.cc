@@ -73,6 +73,11 @@ Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
     : context_(runtime, plan, settings),
       local_tensors_(runtime, plan),
       state_{context_, shards_, local_tensors_, plan.names, plan.module} {
+  if (settings.expert.size() > 1) {
+    experts_ = std::make_unique<ExpertServer>(context_, plan, pager_.gatherer(), staging_, reducer_,
+                                              ledger_);
+    paged_.experts = experts_.get();
+  }
   const int stages = settings.pipeline.size();
   if (stages > 1)
     neighbours_.emplace(runtime, ranks_along(settings.rank, {settings.pipeline}),
@@ -296,19 +301,36 @@ void Engine::serve(const Request& request) {
     case Action::kCopyBuffers:
       local_tensors_.choose(0);
       break;
+    case Action::kSendTokens:
+    case Action::kSendGradients:
+    case Action::kSendInputGradients:
+    case Action::kPipelineWithExperts:
+      experts_->serve(request);
+      break;
   }
 }
 
 std::string Engine::describe(const Request& request) const {
-  const auto action = static_cast<Action>(request.action);
-  if (action == Action::kGather) {
-    return "a gather of " + layout().units.at(request.subject).name;
+  const std::size_t subject = request.subject;
+  switch (static_cast<Action>(request.action)) {
+    case Action::kGather:
+      return "a gather of " + layout().units.at(subject).name;
+    case Action::kCopyMaster:
+      return absl::StrCat("a copy of '", layout().parameters.at(subject).name, "'");
+    case Action::kCopyBuffers:
+      return "a copy of the buffers";
+    case Action::kSendTokens:
+      return "a forward of the experts of " + layout().units.at(subject).name;
+    case Action::kSendGradients:
+    case Action::kSendInputGradients:
+      return "a backward of the experts of " + layout().units.at(subject).name;
+    case Action::kPipelineWithExperts:
+      return "a Pipeline's call";
+    case Action::kReduce:
+    case Action::kReduceWithinReplica:
+      break;
   }
-  if (action == Action::kCopyBuffers) return "a copy of the buffers";
-  if (action == Action::kCopyMaster) {
-    return absl::StrCat("a copy of '", layout().parameters.at(request.subject).name, "'");
-  }
-  return "a reduce of " + layout().units[layout().flats.at(request.subject).unit].name;
+  return "a reduce of " + layout().units[layout().flats.at(subject).unit].name;
 }
 
 void Engine::catch_up() {
@@ -389,6 +411,7 @@ at::Tensor Engine::perform(const Meeting& meeting, const Attendance& attendance)
                                ". All stages of a pipeline join together"));
     case Call::kRead:
     case Call::kWrite:
+    case Call::kWriteSpread:
       shards_.attend(meeting, attendance);
       break;
   }

@@ -120,7 +120,9 @@ class Engine final : public Participant {
   std::optional<Neighbours> neighbours_;
   LocalTensors local_tensors_;
   Pager pager_{context_};
-  Shards shards_{context_, pager_};
+  Shards shards_{context_, pager_, [this] {
+                   if (experts_) experts_->drop_weights();
+                 }};
   Staging staging_{context_};
   Sums sums_{context_};
   Reducer reducer_{context_, staging_, sums_};
@@ -128,6 +130,7 @@ class Engine final : public Participant {
   Gradients gradients_{context_, staging_, sums_, reducer_, ledger_};
   BackwardTracker tracker_{context_, pager_,  staging_,
                            reducer_, ledger_, [this] { local_tensors_.note_backward(); }};
+  std::unique_ptr<ExpertServer> experts_;  // Null unless they are spread.
   std::unique_ptr<Placeholders> placeholders_;
   std::shared_ptr<BackwardListener> listener_;
   bool has_backward_after_clearing_ = false;  // It counts once the clearing has taken effect.

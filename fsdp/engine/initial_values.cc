@@ -69,11 +69,11 @@ InitialValues::InitialValues(ModelContext& context, const std::weak_ptr<PagedMod
       parameter.tensor.mutable_grad().reset();
       const at::Tensor box = flat.storage->make_tensor(
           flat.compute_dtype, parameter.box_shape, parameter.box_strides, parameter.range.begin);
-      parameter.tensor.set_data(parameter.cut ? stand_for_whole(model, flat, parameter, member)
-                                              : box);
+      parameter.tensor.set_data(
+          parameter.is_boxed() ? stand_for_whole(model, flat, parameter, member) : box);
       box.unsafeGetTensorImpl()->set_version_counter(
           parameter.tensor.unsafeGetTensorImpl()->version_counter());
-      parameter.paged_box = parameter.cut ? box : parameter.tensor;
+      parameter.paged_box = parameter.is_boxed() ? box : parameter.tensor;
     }
   }
   if (context.runtime.size() > 1) compare_with_other_ranks();

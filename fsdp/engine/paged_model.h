@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lockstep/fsdp/engine/shards.h"
+#include "lockstep/fsdp/experts/expert_server.h"
 #include "lockstep/fsdp/gradients/backward_tracker.h"
 #include "lockstep/fsdp/gradients/late_gradients.h"
 #include "lockstep/fsdp/gradients/placeholders.h"
@@ -20,6 +21,8 @@ struct PagedModel {
   BackwardTracker* const tracker ABSL_PT_GUARDED_BY(runtime_lock);
   Shards* const shards ABSL_PT_GUARDED_BY(runtime_lock);
   Placeholders* placeholders ABSL_PT_GUARDED_BY(runtime_lock) = nullptr;
+  // Null unless they are spread.
+  ExpertServer* experts ABSL_PT_GUARDED_BY(runtime_lock) = nullptr;
   // Only a pipeline changes it, while no backward runs.
   std::shared_ptr<LateGradients> late = std::make_shared<LateGradients>();
 };

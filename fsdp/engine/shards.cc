@@ -60,7 +60,19 @@ void Shards::write(int flat, const Range& range, const at::Tensor& values) {
       [&](const Attendance& attendance) { store(flat, range, values, attendance.active); });
 }
 
+void Shards::write_spread(int parameter, const at::Tensor& whole) {
+  const std::string description =
+      absl::StrCat("a write to '", context_.layout.parameters[parameter].name, "'");
+  context_.runtime.sequencer().meet(
+      context_.meeting(Call::kWriteSpread, description, parameter), kUnknownSite,
+      [&](const Attendance& attendance) { store_spread(parameter, whole, attendance.active); });
+}
+
 void Shards::attend(const Meeting& meeting, const Attendance& attendance) {
+  if (static_cast<Call>(meeting.kind) == Call::kWriteSpread) {
+    store_spread(decode<int>(meeting.arguments), {}, attendance.active);
+    return;
+  }
   int index = 0;
   Range range;
   WireReader(meeting.arguments).read(index, range);
@@ -77,6 +89,7 @@ void Shards::attend(const Meeting& meeting, const Attendance& attendance) {
 void Shards::change(const char* label, const Uses& uses, const std::vector<int>& to_round,
                     absl::FunctionRef<void()> write) {
   ++change_count_;
+  before_change_();
   pager_.evict_all();
   pager_.begin_update();
   // Also if `write` stops halfway, operators must read what the shards now have.
@@ -116,9 +129,7 @@ Meeting Shards::meeting(Call call, int flat, const Range& range) const {
 }
 
 void Shards::store(int index, const Range& range, const at::Tensor& values, const RankSet& active) {
-  ++change_count_;
   const Settings& settings = context_.settings;
-  const Flat& flat = context_.layout.flats[index];
   // The first active rank that has the same box gives the values. All want the whole range, for
   // their gathered copies.
   const bool is_cut =
@@ -131,6 +142,27 @@ void Shards::store(int index, const Range& range, const at::Tensor& values, cons
   broadcast(context_.runtime, context_.runtime.group(alike), values,
             static_cast<int>(first - alike.begin()));
 
+  keep(index, range, values);
+}
+
+void Shards::store_spread(int parameter, const at::Tensor& whole, const RankSet& active) {
+  const Parameter& shapes = context_.layout.parameters[parameter];
+  const Axis& expert = context_.settings.expert;
+  const Range all{0, shapes.whole_size()};
+  const Transfer transfer{
+      .sources = {{active.list().front(), {{}, all}}},
+      .wanted_by =
+          [&](int rank) { return Part{shapes.box(expert.coordinate(rank), expert.size()), all}; },
+      .dtype = context_.layout.flat_of(parameter).master_dtype,
+      .give = [&] { return shapes.elements_of(whole); }};
+  keep(shapes.flat, shapes.range,
+       redistribute(context_.runtime, context_.runtime.transport(), transfer));
+}
+
+void Shards::keep(int index, const Range& range, const at::Tensor& values) {
+  ++change_count_;
+  before_change_();
+  const Flat& flat = context_.layout.flats[index];
   // This comes first, as the gathered copy may be the shard itself, and is checked for stray
   // writes.
   pager_.patch(index, range, values);

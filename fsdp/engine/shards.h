@@ -7,6 +7,8 @@
 #include <vector>
 
 #include <cstdint>
+#include <functional>
+#include <utility>
 #include "absl/functional/function_ref.h"
 #include "lockstep/fsdp/engine/initial_values.h"
 #include "lockstep/fsdp/layout/model_context.h"
@@ -18,7 +20,8 @@ namespace lockstep::internal {
 // and keeps the rounded shards and the gathered copies in step.
 class Shards {
  public:
-  Shards(ModelContext& context, Pager& pager) : context_(context), pager_(pager) {}
+  Shards(ModelContext& context, Pager& pager, std::function<void()> before_change)
+      : context_(context), pager_(pager), before_change_(std::move(before_change)) {}
 
   // Collective.
   void take_from_module(const std::weak_ptr<PagedModel>& model);
@@ -31,6 +34,9 @@ class Shards {
   // active rank's `values`.
   at::Tensor read(int flat, const Range& range);
   void write(int flat, const Range& range, const at::Tensor& values);
+  // A meeting. Replaces a spread parameter with the first active rank's, which is in its whole
+  // shape.
+  void write_spread(int parameter, const at::Tensor& whole);
   void attend(const Meeting& meeting, const Attendance& attendance);
 
   // How often they have been changed, which is the same on all ranks.
@@ -47,10 +53,13 @@ class Shards {
  private:
   Meeting meeting(Call call, int flat, const Range& range) const;
   void store(int index, const Range& range, const at::Tensor& values, const RankSet& active);
+  void store_spread(int parameter, const at::Tensor& whole, const RankSet& active);
+  void keep(int index, const Range& range, const at::Tensor& values);
   void round(const Flat& flat);
 
   ModelContext& context_;
   Pager& pager_;
+  std::function<void()> before_change_;
   std::int64_t change_count_ = 0;
   std::optional<InitialValues> initial_;  // While the model awaits its load.
 };

@@ -19,6 +19,14 @@ std::shared_ptr<void> keep_alive(const std::weak_ptr<void>& alive) {
 
 }  // namespace
 
+void require_float_master(const Layout& layout, int parameter) {
+  if (!at::isReducedFloatingType(layout.flat_of(parameter).master_dtype)) return;
+  throw Error(
+      "'" + layout.parameters[parameter].name +
+      "' was frozen and in half precision when it was sharded, so it has no float master to "
+      "train. Freeze it after fully_shard instead");
+}
+
 void BackwardTracker::tap_parameters(std::weak_ptr<void> alive) {
   alive_ = std::move(alive);
   taps_.resize(context_.layout.parameters.size());
@@ -63,12 +71,7 @@ void BackwardTracker::receive_part(int parameter, const at::Tensor& gradient) {
   watch(current_graph_task().value_or(-1));
   // libtorch too drops the gradient of a parameter that was frozen after the forward.
   if (!gradient.defined() || !context_.layout.parameters[parameter].tensor.requires_grad()) return;
-  if (at::isReducedFloatingType(context_.layout.flat_of(parameter).master_dtype)) {
-    throw Error(
-        "'" + context_.layout.parameters[parameter].name +
-        "' was frozen and in half precision when it was sharded, so it has no float master to "
-        "train. Freeze it after fully_shard instead");
-  }
+  require_float_master(context_.layout, parameter);
   count_this_backward();
   ledger_.note_gradient(parameter);
   staging_.hold(parameter, gradient);
@@ -93,11 +96,15 @@ void BackwardTracker::receive(int parameter, const at::Tensor& gradient) {
   pass_on(flat);
 }
 
+// A stage that waits for its neighbour serves nobody, so a pipeline reduces in a meeting.
+bool BackwardTracker::reduces_at_once() const {
+  return requires_sync_ && context_.settings.strategy != Strategy::kZero1 &&
+         context_.settings.pipeline.size() == 1;
+}
+
 void BackwardTracker::pass_on(int flat) {
   if (!staging_.has_unreduced(flat)) return;
-  // A stage that waits for its neighbour serves nobody, so a pipeline reduces in a meeting.
-  if (requires_sync_ && context_.settings.strategy != Strategy::kZero1 &&
-      context_.settings.pipeline.size() == 1) {
+  if (reduces_at_once()) {
     reducer_.request_reduce(flat, reach_);
   } else {
     staging_.accumulate(flat);

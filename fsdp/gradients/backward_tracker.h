@@ -16,6 +16,9 @@
 
 namespace lockstep::internal {
 
+// Throws if a parameter cannot take a gradient for want of one.
+void require_float_master(const Layout& layout, int parameter);
+
 // Follows autograd through a backward, and reduces each flat as soon as the last gradient that this
 // backward will give it has arrived.
 class BackwardTracker {
@@ -43,12 +46,17 @@ class BackwardTracker {
   // Takes a part of a parameter's gradient ahead of the rest.
   void receive_part(int parameter, const at::Tensor& gradient);
 
+  // Whether a flat that a backward has finished is reduced at once.
+  bool reduces_at_once() const;
+  Reducer::Reach reach() const { return reach_; }
+  // For a backward whose gradients other ranks compute.
+  void count_this_backward();
+
   void set_requires_sync(bool sync) { requires_sync_ = sync; }
   void set_reach(Reducer::Reach reach) { reach_ = reach; }
 
  private:
   void receive(int parameter, const at::Tensor& gradient);
-  void count_this_backward();
   bool is_last_for_flat(int task, int flat);
   void pass_on(int flat);
   void finish(int task);

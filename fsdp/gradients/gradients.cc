@@ -180,7 +180,8 @@ at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradien
   Uses uses;
   for (const Gradient& gradient : gradients) {
     // Teammates have the same gradient for what is not cut, and stages for what is tied.
-    if (!context_.settings.leads_team() && !context_.layout.parameters[gradient.parameter].cut)
+    if (!context_.settings.leads_team() &&
+        !context_.layout.parameters[gradient.parameter].is_boxed())
       continue;
     if (context_.layout.unit_of(gradient.parameter).stages.front() != context_.settings.stage())
       continue;

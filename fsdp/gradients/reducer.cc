@@ -14,7 +14,7 @@ namespace {
 // A sum in fp16 overflows, and scaling its terms down first would lose the smallest. So they only
 // travel in fp16.
 bool sums_in_float(const ModelContext& context, const Flat& flat) {
-  return flat.reduce_dtype == at::kHalf && context.shard_group.size() > 1 &&
+  return flat.reduce_dtype == at::kHalf && context.shard_groups[flat.unit]->size() > 1 &&
          !context.settings.reduce_scatter;
 }
 
@@ -127,10 +127,10 @@ void Reducer::recall_lent() {
 
 bool Reducer::takes_fragments(int flat) const {
   const Flat& shape = context_.layout.flats[flat];
-  return context_.shard_group.sums_fragments() && context_.same_shards[shape.unit]->size() == 1 &&
-         last_stream() == Stream::kReduce && shape.reduce_dtype == shape.master_dtype &&
-         shape.reduce_dtype != at::kHalf && !context_.settings.reduce_scatter &&
-         !context_.settings.reduce_hook;
+  return context_.shard_group(flat).sums_fragments() &&
+         context_.same_shards[shape.unit]->size() == 1 && last_stream() == Stream::kReduce &&
+         shape.reduce_dtype == shape.master_dtype && shape.reduce_dtype != at::kHalf &&
+         !context_.settings.reduce_scatter && !context_.settings.reduce_hook;
 }
 
 void Reducer::lend(int index, FragmentedGradients gradients) {
@@ -140,7 +140,7 @@ void Reducer::lend(int index, FragmentedGradients gradients) {
   Streams& streams = context_.streams;
   streams.follow(Stream::kReduce, Stream::kCompute, Edge::kGradientReady);
   streams.run(Stream::kReduce, "reduce", {.reads = gradients.memory, .writes = {sum.use()}},
-              [&group = context_.shard_group, gradients, into = sum.memory(), adds] {
+              [&group = context_.shard_group(index), gradients, into = sum.memory(), adds] {
                 group.sum_fragments(Stream::kReduce, gradients.fragments, into, adds);
               });
   retire_in_flight();
@@ -153,6 +153,9 @@ void Reducer::lend(int index, FragmentedGradients gradients) {
 
 void Reducer::count(int index) {
   const Flat& flat = context_.layout.flats[index];
+  const bool stays_here =
+      context_.shard_group(index).size() * context_.same_shards[flat.unit]->size() == 1;
+  if (stays_here && context_.layout.units[flat.unit].is_spread) return;
   ++context_.counters.reduces;
   context_.counters.reduce_traffic_bytes += flat.bytes(flat.reduce_dtype);
 }
@@ -169,7 +172,7 @@ void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
   // replica keeps it, and the others start again from these gradients.
   const bool forgets =
       before == Covers::kEveryRank && !sums_replicas && context_.replica_group.rank() > 0;
-  const Reduction reduction{.shards = context_.shard_group,
+  const Reduction reduction{.shards = context_.shard_group(index),
                             .replicas = sums_replicas ? context_.same_shards[flat.unit] : nullptr,
                             .reduce_scatter = context_.settings.reduce_scatter,
                             .hook = context_.settings.reduce_hook,

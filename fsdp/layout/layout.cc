@@ -34,17 +34,18 @@ std::vector<std::int64_t> row_major_strides(at::IntArrayRef shape) {
 }
 
 // A parameter that is not cut keeps a memory format such as channels-last.
-Parameter shapes_of(const NamedTensor& named, const Settings& settings) {
+Parameter shapes_of(const NamedTensor& named, const Unit& unit, const Settings& settings) {
   const at::Tensor& tensor = named.tensor;
   Parameter parameter;
   parameter.name = named.name;
   parameter.tensor = tensor;
   parameter.whole_shape = parameter.box_shape = tensor.sizes().vec();
   parameter.cut = settings.cut_of(tensor);
-  if (parameter.cut)
-    parameter.box_shape = parameter.cut->part_shape(
-        tensor.sizes(), settings.tensor.coordinate(settings.rank), settings.tensor.size());
-  const bool keeps_strides = !parameter.cut && tensor.is_non_overlapping_and_dense();
+  parameter.is_spread = unit.is_spread;
+  if (const std::optional<Cut> boxing = parameter.boxing(unit.boxed.size()))
+    parameter.box_shape =
+        boxing->part_shape(tensor.sizes(), unit.boxed.coordinate(settings.rank), unit.boxed.size());
+  const bool keeps_strides = !parameter.is_boxed() && tensor.is_non_overlapping_and_dense();
   parameter.whole_strides =
       keeps_strides ? tensor.strides().vec() : row_major_strides(tensor.sizes());
   parameter.box_strides =
@@ -82,15 +83,16 @@ std::vector<int> all_indices(int count) {
 
 std::int64_t Parameter::whole_size() const { return c10::multiply_integers(whole_shape); }
 
-bool Parameter::is_row_major() const { return cut || tensor.is_contiguous(); }
+bool Parameter::is_row_major() const { return is_boxed() || tensor.is_contiguous(); }
 
 Box Parameter::box(int member, int members) const {
-  if (!cut || whole_size() == 0) return {};
-  const std::int64_t size = whole_shape[cut->dimension];
-  const std::int64_t stride = whole_strides[cut->dimension];
+  const std::optional<Cut> how = boxing(members);
+  if (!how || whole_size() == 0) return {};
+  const std::int64_t size = whole_shape[how->dimension];
+  const std::int64_t stride = whole_strides[how->dimension];
   return {
-      size / cut->groups * stride,
-      {cut->begin(size, member, members) * stride, cut->begin(size, member + 1, members) * stride}};
+      size / how->groups * stride,
+      {how->begin(size, member, members) * stride, how->begin(size, member + 1, members) * stride}};
 }
 
 at::Tensor Parameter::elements_of(const at::Tensor& whole) const {
@@ -102,17 +104,19 @@ at::Tensor Parameter::elements_of(const at::Tensor& whole) const {
 
 Layout::Layout(const UnitPlan& plan, const Settings& settings)
     : parameters(plan.parameters.size()),
-      shard_axis_(settings.shard),
-      tensor_axis_(settings.tensor),
+
       pipeline_axis_(settings.pipeline) {
   for (int i = 0; i < parameter_count(); ++i) {
     indices_[plan.parameters[i].unsafeGetTensorImpl()] = i;
   }
-  for (const auto& [path, members, stages] : plan.units) {
+  for (const auto& [path, members, stages, is_spread] : plan.units) {
     const MixedPrecisionPolicy& policy = settings.units[units.size()].precision;
     units.push_back({path, path.empty() ? "the root unit" : absl::StrCat("unit '", path, "'")});
     Unit& unit = units.back();
     unit.stages = stages;
+    unit.is_spread = is_spread;
+    unit.shard = is_spread ? settings.expert_shard : settings.shard;
+    unit.boxed = is_spread ? settings.expert : settings.tensor;
     unit.is_here = std::ranges::count(stages, settings.stage()) > 0;
     if (pipeline_axis_.size() > 1)
       absl::StrAppend(&unit.name, " of stage ", absl::StrJoin(stages, " and "));
@@ -124,14 +128,20 @@ Layout::Layout(const UnitPlan& plan, const Settings& settings)
     parameters[*find(weight)].adapter = adapter;
     parameters[adapter.a].is_adapter = parameters[adapter.b].is_adapter = true;
   }
-  const std::int64_t shard_count = shard_axis_.size();
-  const int shard_rank = shard_axis_.coordinate(settings.rank);
+  for (const ExpertsLayer& layer : plan.experts) {
+    for (const ExpertWeight& weight : layer.weights) {
+      if (const std::optional<int> index = find(weight.values))
+        parameters[*index].stored_as = weight.stored_as;
+    }
+  }
   for (Flat& flat : flats) {
-    flat.numel = round_up(std::max<std::int64_t>(flat.numel, 1), alignment(flat) * shard_count);
-    if (!units[flat.unit].is_here) continue;
-    const std::int64_t share = share_of(flat);
-    flat.owned = {share * shard_rank, share * (shard_rank + 1)};
-    if (!flat.is_its_own_shard()) units[flat.unit].bytes += flat.bytes(flat.compute_dtype);
+    Unit& unit = units[flat.unit];
+    flat.numel =
+        round_up(std::max<std::int64_t>(flat.numel, 1), alignment(flat) * unit.shard.size());
+    if (!unit.is_here) continue;
+    const std::int64_t begin = share_of(flat) * unit.shard.coordinate(settings.rank);
+    flat.owned = {begin, begin + share_of(flat)};
+    if (!flat.is_its_own_shard()) unit.bytes += flat.bytes(flat.compute_dtype);
   }
 }
 
@@ -154,11 +164,11 @@ int Layout::parameter_at(int flat, std::int64_t element) const {
 
 Part Layout::part_of(int parameter, int rank) const {
   const Parameter& whole = parameters[parameter];
-  const Box box = whole.box(tensor_axis_.coordinate(rank), tensor_axis_.size());
-  if (std::ranges::count(unit_of(parameter).stages, pipeline_axis_.coordinate(rank)) == 0)
-    return {};
+  const Unit& unit = unit_of(parameter);
+  if (std::ranges::count(unit.stages, pipeline_axis_.coordinate(rank)) == 0) return {};
+  const Box box = whole.box(unit.boxed.coordinate(rank), unit.boxed.size());
   const std::int64_t share = share_of(flat_of(parameter));
-  const std::int64_t begin = (share * shard_axis_.coordinate(rank)) - whole.range.begin;
+  const std::int64_t begin = (share * unit.shard.coordinate(rank)) - whole.range.begin;
   return Part::of(box, Range{begin, begin + share}.within({0, size_of(whole, box)}));
 }
 
@@ -178,7 +188,7 @@ void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolic
   // Replicas sum where they send, and a sum in fp16 overflows.
   if (wanted.reduce_dtype == at::kHalf &&
       (settings.replicate.size() > 1 || unit.stages.size() > 1) &&
-      (settings.shard.size() == 1 || settings.reduce_scatter))
+      (unit.shard.size() == 1 || settings.reduce_scatter))
     wanted.reduce_dtype = at::kFloat;
   auto place = std::ranges::find_if(unit.flats, [&](int i) { return can_share(flats[i], wanted); });
   if (place == unit.flats.end()) {
@@ -189,12 +199,11 @@ void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolic
   const std::int64_t begin = round_up(flat.numel, alignment(flat));
   const int index = indices_.at(parameter.tensor.unsafeGetTensorImpl());
   flat.parameters.push_back(index);
-  Parameter& added = parameters[index] = shapes_of(parameter, settings);
+  Parameter& added = parameters[index] = shapes_of(parameter, unit, settings);
   added.flat = *place;
   added.range = {begin, begin + c10::multiply_integers(added.box_shape)};
   // The last member's box is never smaller than another's.
-  added.slot = {begin,
-                begin + size_of(added, added.box(tensor_axis_.size() - 1, tensor_axis_.size()))};
+  added.slot = {begin, begin + size_of(added, added.box(unit.boxed.size() - 1, unit.boxed.size()))};
   flat.numel = added.slot.end;
 }
 

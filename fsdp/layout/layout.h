@@ -25,14 +25,15 @@ inline at::ScalarType at_least_float(at::ScalarType dtype) {
 }
 
 // A parameter has a whole shape, and this rank's flat has a *box* of it: all of it, unless it is
-// cut over a team.
+// cut over a team, or *spread*: of a stack of experts, a rank then has some experts.
 struct Parameter {
   std::string name;
   at::Tensor tensor;     // The module's own, which keeps the whole shape.
-  at::Tensor paged_box;  // What lies in the flat. If it is not cut, that is `tensor`.
+  at::Tensor paged_box;  // What lies in the flat. If it is all, that is `tensor`.
   std::vector<std::int64_t> whole_shape;
   std::vector<std::int64_t> whole_strides;
   std::optional<Cut> cut;
+  bool is_spread = false;
   std::vector<std::int64_t> box_shape;
   std::vector<std::int64_t> box_strides;
   int flat = 0;
@@ -40,8 +41,14 @@ struct Parameter {
   // From the same start, with room for the largest box, so that teammates' flats are alike.
   Range slot;
   std::optional<Adapter> adapter;
-  bool is_adapter = false;  // Half of another parameter's.
+  bool is_adapter = false;             // Half of another parameter's.
+  std::vector<std::string> stored_as;  // As in ExpertWeight.
 
+  // How the ranks' boxes divide it, for either reason.
+  std::optional<Cut> boxing(int members) const {
+    return is_spread ? Cut::of(0, 1, whole_shape[0], members) : cut;
+  }
+  bool is_boxed() const { return cut || is_spread; }
   std::int64_t whole_size() const;
   bool is_row_major() const;
   // That of the `member`th of a team of `members`.
@@ -102,6 +109,9 @@ struct Unit {
   std::int64_t bytes = 0;     // That gathering it takes.
   std::vector<int> stages{};  // That hold it. With several, it is tied.
   bool is_here = true;
+  bool is_spread = false;
+  Axis shard{};  // That its flats are sharded along.
+  Axis boxed{};  // That its parameters' boxes differ along.
 };
 
 struct Layout {
@@ -131,7 +141,9 @@ struct Layout {
   const Flat& flat_of(int parameter) const { return flats[parameters[parameter].flat]; }
   const Unit& unit_of(int parameter) const { return units[flat_of(parameter).unit]; }
   // What each of its owners has of a flat.
-  std::int64_t share_of(const Flat& flat) const { return flat.numel / shard_axis_.size(); }
+  std::int64_t share_of(const Flat& flat) const {
+    return flat.numel / units[flat.unit].shard.size();
+  }
   // When it was sharded, and still.
   bool is_frozen(int parameter) const {
     return !flat_of(parameter).trainable && !parameters[parameter].tensor.requires_grad();
@@ -148,8 +160,6 @@ struct Layout {
   void add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolicy& policy,
                    const Settings& settings);
 
-  Axis shard_axis_;
-  Axis tensor_axis_;
   Axis pipeline_axis_;
 
   absl::flat_hash_map<const c10::TensorImpl*, int> indices_;

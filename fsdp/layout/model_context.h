@@ -24,6 +24,10 @@ enum class Action : std::uint8_t {
   kReduceWithinReplica,  // The same, leaving the sum over replicas for later.
   kCopyMaster,           // One parameter's master values.
   kCopyBuffers,          // None.
+  kSendTokens,           // To a unit of spread experts.
+  kSendGradients,        // Of their results.
+  kSendInputGradients,   // The same, with none for the weights.
+  kPipelineWithExperts,  // None.
 };
 
 // A model's meetings.
@@ -38,7 +42,8 @@ enum class Call : std::uint8_t {
   kRead,
   kWrite,
   kLerp,
-  kPipeline
+  kPipeline,
+  kWriteSpread
 };
 
 // What the parts of one model's engine have in common. All of them need the runtime's Lock.
@@ -48,7 +53,7 @@ struct ModelContext {
       : runtime(runtime),
         streams(runtime.streams()),
         settings(settings),
-        shard_group(runtime.group(ranks_along(runtime.rank(), {settings.shard}))),
+
         replica_group(runtime.group(ranks_along(runtime.rank(), {settings.replicate}))),
         copy_ranks(
             ranks_along(runtime.rank(), {settings.pipeline, settings.shard, settings.tensor})),
@@ -63,6 +68,7 @@ struct ModelContext {
                                               runtime.monitor().timeout())) {
     tensor_axis->scatters_sums = settings.is_sequence_parallel;
     for (const Unit& unit : layout.units) {
+      shard_groups.push_back(&runtime.group(ranks_along(runtime.rank(), {unit.shard})));
       std::vector<int> ranks;
       for (const int stage : unit.stages)
         std::ranges::copy(
@@ -83,6 +89,9 @@ struct ModelContext {
     context_axis->share_generators();
     tensor_axis->share_generators();
   }
+
+  // They have the flat between them.
+  Transport& shard_group(int flat) const { return *shard_groups[layout.flats[flat].unit]; }
 
   // A request about `subject`, which belongs to `unit`. Forward comes before backward, then the
   // earlier model, then the unit that is reached first.
@@ -112,8 +121,8 @@ struct ModelContext {
   Runtime& runtime;
   Streams& streams;
   Settings settings;
-  Transport& shard_group;    // They have one flat between them.
-  Transport& replica_group;  // They have the same shard.
+  std::vector<Transport*> shard_groups;  // By unit.
+  Transport& replica_group;              // They have the same shard.
   // By unit, if it is here: its replicas, on all of the stages that hold it.
   std::vector<Transport*> same_shards;
   // They have one copy of the model between them: the shard groups of all of a team's members.

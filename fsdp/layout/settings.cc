@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -60,7 +62,9 @@ void check_dtype(const char* name, std::optional<at::ScalarType> dtype) {
                        " must be Double, Float, BFloat16 or Half, not ", *dtype));
 }
 
-UnitOptions options_for(const std::string& path, const ShardOptions& options) {
+// A unit also takes the options that are given for `alias`.
+UnitOptions options_for(const std::string& path, const std::string& alias,
+                        const ShardOptions& options) {
   UnitOptions unit;
   unit.mixed_precision(options.mixed_precision());
   if (!path.empty()) {
@@ -68,7 +72,7 @@ UnitOptions options_for(const std::string& path, const ShardOptions& options) {
         .reshard_group_size(options.reshard_group_size());
   }
   for (const auto& [pattern, own] : OptionsAccess::overrides(options)) {
-    if (!path_matches(pattern, path)) continue;
+    if (!path_matches(pattern, path) && !path_matches(pattern, alias)) continue;
     if (own.mixed_precision()) unit.mixed_precision(own.mixed_precision());
     // The two say one thing between them, so they are replaced together.
     if (own.reshard_after_forward() || own.reshard_group_size()) {
@@ -110,6 +114,29 @@ UnitSettings resolve(const UnitOptions& unit, bool is_root, Strategy strategy,
   return settings;
 }
 
+std::pair<Axis, Axis> expert_axes(const Settings& settings, int ranks) {
+  if (settings.strategy == Strategy::kDdp)
+    throw Error("expert_parallel contradicts the strategy DDP, which shards nothing. Use ZeRO-1");
+  const std::optional<Axis> all = settings.shard.joined_with(settings.tensor);
+  if (!all)
+    throw Error(
+        "for expert_parallel, 'tensor' must come straight after 'shard' and 'context' in the mesh");
+  if (all->size() % ranks != 0) {
+    throw Error(absl::StrCat("expert_parallel is ", ranks, ", which does not divide the ",
+                             all->size(), " ranks of shard x context x tensor"));
+  }
+  return all->split(ranks);
+}
+
+// The innermost, or else the root.
+std::string unit_around(const std::string& path, const UnitPlan& plan) {
+  std::string found;
+  for (const UnitPlan::Unit& unit : plan.units) {
+    if (path.starts_with(unit.name + ".") && unit.name.size() > found.size()) found = unit.name;
+  }
+  return found;
+}
+
 std::string name_of(std::optional<at::ScalarType> dtype) {
   return dtype ? c10::toString(*dtype) : "unchanged";
 }
@@ -141,6 +168,16 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
                              strategy == Strategy::kDdp ? kReplicate : kShard, "'"));
   summed = *with_context;
   cuts = plan_cuts(chosen, plan, tensor.size());
+  if (chosen.expert_parallel() > 1)
+    std::tie(expert_shard, expert) = expert_axes(*this, chosen.expert_parallel());
+  for (const ExpertsLayer& layer : plan.experts) {
+    for (const ExpertWeight& weight : layer.weights) {
+      if (cut_of(weight.values))
+        throw Error(absl::StrCat("a TensorParallelPlan cannot cut '",
+                                 join_path(layer.path, weight.name),
+                                 "', which is of an Experts layer"));
+    }
+  }
   is_sequence_parallel = tensor.size() > 1 && chosen.tensor_parallel()->sequence_parallel();
   check_resharding(strategy, chosen.reshard_after_forward(), chosen.reshard_group_size(),
                    shard.size());
@@ -162,8 +199,10 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
     }
   }
   for (const UnitPlan::Unit& unit : plan.units) {
-    units.push_back(resolve(options_for(unit.name, chosen), unit.name.empty(), strategy,
+    const std::string alias = unit.is_spread ? unit_around(unit.name, plan) : unit.name;
+    units.push_back(resolve(options_for(unit.name, alias, chosen), unit.name.empty(), strategy,
                             ranks_along(rank, {shard}), rank));
+    if (unit.is_spread) units.back().reshard_ranks.clear();
   }
 }
 
@@ -209,7 +248,7 @@ std::string Settings::describe_strategy() const {
       tensor.size() > 1 ? absl::StrCat(", tensor: ", tensor.size(),
                                        is_sequence_parallel ? " with the sequence" : "")
                         : "",
-      tiers.describe(), ")");
+      expert.size() > 1 ? absl::StrCat(", expert: ", expert.size()) : "", tiers.describe(), ")");
 }
 
 }  // namespace lockstep::internal

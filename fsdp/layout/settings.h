@@ -46,6 +46,9 @@ struct Settings {
   Axis context;
   Axis tensor;
   Axis pipeline;
+  // Shard, context and tensor together are these two, for a unit whose experts are spread.
+  Axis expert_shard;
+  Axis expert;
   std::optional<PipelinePlan> layers;
   std::vector<int> leg_sizes;
   Cuts cuts;

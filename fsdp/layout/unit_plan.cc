@@ -158,6 +158,11 @@ bool pick(ModuleNode& node, const std::string& pattern) {
   return matched;
 }
 
+void pick_experts(ModuleNode& node) {
+  node.is_unit |= node.experts.has_value();
+  for (ModuleNode& child : node.children) pick_experts(child);
+}
+
 bool contains(const std::vector<NamedTensor>& list, const at::Tensor& tensor) {
   return std::ranges::any_of(list,
                              [&](const NamedTensor& one) { return one.tensor.is_same(tensor); });
@@ -173,6 +178,7 @@ void leave_out(ModuleNode& node, const at::Tensor& tensor, std::vector<NamedTens
 
 void list_modules(const ModuleNode& node, UnitPlan& plan) {
   plan.module_paths.push_back(node.path);
+  if (node.experts) plan.experts.push_back(*node.experts);
   for (const NamedTensor& parameter : node.parameters) {
     if (node.is_embedding) plan.embeddings.push_back(parameter.tensor);
   }
@@ -203,6 +209,7 @@ UnitPlan plan_units(ModuleNode root, const ShardOptions& options) {
     throw Error(absl::StrCat("the pattern '", pattern,
                              "' of units_named matches no submodule. A * does not match a dot"));
   }
+  if (options.expert_parallel() > 1) pick_experts(root);
   LoraPlan lora(root, options);
   std::vector<NamedTensor> names;
   list_names(root, names);

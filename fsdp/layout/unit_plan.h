@@ -20,6 +20,7 @@ struct UnitPlan {
     std::string name;
     std::vector<NamedTensor> parameters{};
     std::vector<int> stages{0};  // Ascending. Those that hold it.
+    bool is_spread = false;      // It is an Experts layer, over several ranks.
   };
 
   // The root, which may be empty, and then the others in the order of their registration. A module
@@ -34,6 +35,7 @@ struct UnitPlan {
   std::vector<std::string> module_paths;
   std::vector<at::Tensor> embeddings;  // Their tables.
   std::vector<int> leg_sizes;          // Of a pipeline.
+  std::vector<ExpertsLayer> experts;
   ModuleWatch module;
   LoraPlan lora;
 };

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/experts.h"
 #include "lockstep/fsdp/options_access.h"
 
 namespace lockstep::internal {
@@ -51,6 +52,8 @@ ModuleNode visit(const std::string& path, torch::nn::Module& module, std::vector
                   .adopt = [&module](const std::string& name, const at::Tensor& tensor) {
                     module.register_parameter(name, tensor);
                   }};
+  if (const auto* experts = dynamic_cast<const ExpertsImpl*>(&module))
+    node.experts = {path, experts->weights(), experts->function()};
   for (Rule& rule : rules) {
     if (rule.picks(path, module)) node.is_unit = rule.used = true;
   }

@@ -2,8 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
+#include "lockstep/fsdp/local_experts.h"
 #include "lockstep/fsdp/shard_options.h"
 
 namespace torch::jit {
@@ -21,6 +23,12 @@ struct NamedTensor {
   NamedTensor now() const { return {name, look_up ? look_up() : tensor, look_up}; }
 };
 
+struct ExpertsLayer {
+  std::string path;
+  std::vector<ExpertWeight> weights;
+  ExpertFunction function;
+};
+
 // A module of any kind, reduced to what sharding needs. A module that is registered in two places
 // appears twice.
 struct ModuleNode {
@@ -33,6 +41,8 @@ struct ModuleNode {
   bool is_embedding = false;
   // Registers a new parameter under its own name. Unset if the module cannot take one.
   std::function<void(const std::string&, const at::Tensor&)> adopt{};
+  // Of an Experts layer.
+  std::optional<ExpertsLayer> experts{};
 };
 
 std::string join_path(const std::string& path, const std::string& name);

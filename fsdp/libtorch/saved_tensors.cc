@@ -68,6 +68,10 @@ SavedTensorHooks::SavedTensorHooks(Pack pack)
 
 SavedTensorHooks::~SavedTensorHooks() { innermost = outer_; }
 
+SavedTensorHooks::Suspension::Suspension() : outer_(std::exchange(innermost, nullptr)) {}
+
+SavedTensorHooks::Suspension::~Suspension() { innermost = outer_; }
+
 SavedTensor::SavedTensor(const at::Tensor& tensor)
     : get_([saved = std::make_shared<autograd::SavedVariable>(tensor, /*is_output=*/false)] {
         return saved->unpack();

@@ -15,6 +15,18 @@ class SavedTensorHooks {
   using Unpack = std::function<at::Tensor()>;
   using Pack = std::function<Unpack(const at::Tensor&)>;
 
+  // While it lives, none applies.
+  class Suspension {
+   public:
+    Suspension();
+    Suspension(const Suspension&) = delete;
+    Suspension& operator=(const Suspension&) = delete;
+    ~Suspension();
+
+   private:
+    const Pack* outer_;
+  };
+
   explicit SavedTensorHooks(Pack pack);
   SavedTensorHooks(const SavedTensorHooks&) = delete;
   SavedTensorHooks& operator=(const SavedTensorHooks&) = delete;

@@ -36,7 +36,7 @@ at::Tensor Gatherer::launch(int index) {
   const Resharded small = resharded_[index];
   resharded_[index].valid = small.group != nullptr;
   Streams& streams = context_.streams;
-  Transport& group = small.valid ? *small.group : context_.shard_group;
+  Transport& group = small.valid ? *small.group : context_.shard_group(index);
   const Slab source = small.valid ? Slab(small.part, Tier::kDevice) : flat.sent_shard();
   const Stream filler = source.tier() == Tier::kDevice ? Stream::kGather : Stream::kFetch;
   at::Tensor whole = context_.pool.acquire(flat.numel, flat.compute_dtype, filler);
@@ -69,7 +69,7 @@ at::Tensor Gatherer::launch(int index) {
                   small.part.copy_(small.group->part(whole, small.group->rank()));
                 }
               });
-  if (communicates()) {
+  if (communicates(flat.unit)) {
     ++context_.counters.gathers;
     context_.counters.gather_traffic_bytes += flat.bytes(flat.compute_dtype);
   }

@@ -13,7 +13,7 @@ class Gatherer {
   explicit Gatherer(ModelContext& context);
 
   // Whether a gather involves other ranks, and so needs their agreement.
-  bool communicates() const { return context_.shard_group.size() > 1; }
+  bool communicates(int unit) const { return context_.shard_groups[unit]->size() > 1; }
 
   // Starts a gather, which all ranks must if it communicates, and returns the memory that it fills.
   at::Tensor launch(int index);

@@ -13,7 +13,8 @@ namespace {
 std::vector<Residency::UnitTraits> unit_traits(const ModelContext& context) {
   std::vector<Residency::UnitTraits> traits;
   for (int unit = 0; unit < context.layout.unit_count(); ++unit) {
-    traits.push_back({context.layout.units[unit].bytes, context.settings.units[unit].kept});
+    const Unit& shape = context.layout.units[unit];
+    traits.push_back({shape.is_spread ? 0 : shape.bytes, context.settings.units[unit].kept});
   }
   return traits;
 }
@@ -199,6 +200,11 @@ void Pager::gather(int unit, Direction direction, const Residency::Room& room) {
         "'. Name it among the modules of each layer that uses it. Run the model with "
         "Pipeline::forward, and read that with full_parameter"));
   }
+  if (context_.layout.units[unit].is_spread) {
+    throw Error(absl::StrCat("the experts of ", context_.layout.units[unit].name,
+                             " are spread over ranks, so only their layer can run or differentiate "
+                             "them. Read them with full_parameter"));
+  }
   context_.require_values();
   for (const int victim : room.victims) evict(victim);
   const auto launch = [&] {
@@ -207,7 +213,7 @@ void Pager::gather(int unit, Direction direction, const Residency::Room& room) {
       context_.layout.flats[flat].storage->point_at(wholes_[flat]);
     }
   };
-  if (gatherer_.communicates()) {
+  if (gatherer_.communicates(unit)) {
     context_.runtime.sequencer().request(context_.request(Action::kGather, unit, unit, direction),
                                          launch);
   } else {

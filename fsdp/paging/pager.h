@@ -32,6 +32,9 @@ class Pager {
   // Sends this rank's shard of a unit that only others want.
   void serve(int unit);
 
+  // For spread experts, which all ranks gather and let go together.
+  Gatherer& gatherer() { return gatherer_; }
+
   // These leave pinned units alone.
   void evict(int unit);
   void evict_over_budget();

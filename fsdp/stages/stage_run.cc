@@ -28,25 +28,30 @@ using Way = Neighbours::Way;
 
 class StageRun {
  public:
-  StageRun(Engine& engine, const PipelineCall& call)
+  // `work` may be more than the call's own. This rank then only serves in the other tasks' turns.
+  StageRun(Engine& engine, const PipelineCall& call, const ExpertServer::PipelineWork& work)
       : engine_(engine),
         model_(engine.paged()),
         call_(call),
         timetable_(make_timetable(model_.settings.layers->schedule(), stages_,
                                   static_cast<int>(model_.settings.leg_sizes.size()),
-                                  static_cast<int>(call.micro_batches.size()))),
+                                  work.micro_batches)),
         results_(call.micro_batches.size()) {
-    if (!call.backward) timetable_ = forwards_of(std::move(timetable_));
+    if (work.has_backward == 0) timetable_ = forwards_of(std::move(timetable_));
     simulation_ = simulate(timetable_);
   }
 
   std::vector<Tensors> run() && {
     const std::vector<Task>& tasks = timetable_.stages[stage_];
     model_.late->is_collecting = std::ranges::count(tasks, Kind::kInputGradient, &Task::kind) > 0;
+    const bool votes = stages_ > 1 && model_.experts != nullptr;
     if (stages_ > 1) expect_messages();
     for (std::size_t i = 0; i < tasks.size(); ++i) {
       if (stages_ > 1) receive_all_sent_by(simulation_.times[stage_][i].begin);
-      run_task(tasks[i]);
+      if (is_own(tasks[i])) run_task(tasks[i]);
+      if (!votes) continue;
+      const Runtime::Lock lock(model_.runtime);
+      i + 1 < tasks.size() ? model_.experts->end_task() : model_.experts->end_pipeline();
     }
     if (stages_ > 1) pass_results_back();
     return std::move(results_);
@@ -68,6 +73,10 @@ class StageRun {
   };
 
   bool is_last(int leg) const { return leg + 1 == timetable_.legs; }
+  bool is_own(const Task& task) const {
+    return task.micro_batch < std::ssize(call_.micro_batches) &&
+           (call_.backward || task.kind == Kind::kForward);
+  }
   Inbox& inbox(Way way) { return inboxes_[static_cast<std::size_t>(way)]; }
 
   void expect_messages() {
@@ -79,7 +88,7 @@ class StageRun {
         const Task& task = timetable_.stages[sender][i];
         const bool sends = way == Way::kForward ? task.kind == Kind::kForward && !is_last(task.leg)
                                                 : task.sends_gradient() && task.leg > 0;
-        if (sends)
+        if (sends && is_own(task))
           inbox(way).on_their_way.emplace_back(Key{task.leg + step, task.micro_batch},
                                                simulation_.times[sender][i].end);
       }
@@ -225,11 +234,15 @@ class StageRun {
 std::vector<Tensors> run_at_once(Engine& engine, const PipelineCall& call) {
   const PagedModel& model = engine.paged();
   Runtime& runtime = model.runtime;
-  if (model.settings.pipeline.size() == 1) return StageRun(engine, call).run();
+  ExpertServer::PipelineWork work{static_cast<std::int32_t>(call.micro_batches.size()),
+                                  call.backward ? 1 : 0};
+  if (model.settings.pipeline.size() == 1) return StageRun(engine, call, work).run();
 
   // A rank that waits for its neighbour serves nobody. So all that needs a vote comes first.
   std::vector<int> units = all_indices(call.micro_batches.empty() ? 0 : model.layout.unit_count());
-  std::erase_if(units, [&](int unit) { return !model.layout.units[unit].is_here; });
+  std::erase_if(units, [&](int unit) {
+    return !model.layout.units[unit].is_here || model.layout.units[unit].is_spread;
+  });
   {
     const Runtime::Lock lock = runtime.enter();
     runtime.sequencer().catch_up();
@@ -247,12 +260,14 @@ std::vector<Tensors> run_at_once(Engine& engine, const PipelineCall& call) {
     engine.meet_team(
         absl::StrCat("Pipeline::", call.name, "(", call.micro_batches.size(), " micro-batches)"),
         call.site);
+    if (model.experts != nullptr && work.micro_batches > 0)
+      work = model.experts->begin_pipeline(work);
     runtime.sequencer().forbid_rounds(
         "inside a layer of a Pipeline, whose other stages are waiting for it");
   }
   if (call.micro_batches.empty()) return {};
   try {
-    return StageRun(engine, call).run();
+    return StageRun(engine, call, work).run();
   } catch (...) {
     runtime.monitor().raise(describe_current_exception(runtime.rank()));
   }

@@ -24,11 +24,11 @@ Transfer from_shards(ModelContext& context, int parameter, const Slab& owned, co
       .wanted_by = [wanted, receiver](
                        int rank) { return rank == receiver.value_or(rank) ? wanted : Part(); },
       .dtype = owned.dtype()};
-  const bool is_cut = context.layout.parameters[parameter].cut.has_value();
+  const bool is_boxed = context.layout.parameters[parameter].is_boxed();
   for (int member = 0; member < std::ssize(context.copy_ranks); ++member) {
     const int rank = context.copy_ranks[member];
     // Teammates have the same elements of what is not cut, and stages of what is tied.
-    if (!is_cut && context.settings.tensor.coordinate(rank) != 0) continue;
+    if (!is_boxed && context.settings.tensor.coordinate(rank) != 0) continue;
     if (context.settings.pipeline.coordinate(rank) !=
         context.layout.unit_of(parameter).stages.front())
       continue;

@@ -197,7 +197,8 @@ struct FindNonFinite : Scan {
   }
 };
 
-using Job = std::variant<CountSteps<float>, CountSteps<double>, AdamW<float>, AdamW<double>, Assign,
-                         SumSquares, SumAll, FindNonFinite, CrossEntropy, Rope, Gated>;
+using Job =
+    std::variant<CountSteps<float>, CountSteps<double>, AdamW<float>, AdamW<double>, Assign,
+                 SumSquares, SumAll, FindNonFinite, CrossEntropy, Rope, Gated, PickRows, DotRows>;
 
 }  // namespace lockstep::internal::kernels::grid

@@ -92,4 +92,67 @@ struct Gated : GatedCall {
   Tiling tiling;
 };
 
+// A thread for each element of the result, or for each pack where they are aligned. None adds to
+// another's, so the bits do not depend on timing.
+struct PickRows : PickRowsCall {
+  explicit PickRows(const PickRowsCall& call)
+      : PickRowsCall(call),
+        is_packed(columns % kPackElements == 0 && is_aligned(out.data) && is_aligned(in.data)) {}
+
+  LOCKSTEP_HOST_DEVICE int64_t blocks() const {
+    return ((rows * columns / (is_packed ? kPackElements : 1)) + kBlockThreads - 1) / kBlockThreads;
+  }
+
+  LOCKSTEP_HOST_DEVICE void run(int64_t block, int thread) const {
+    with_type(in.dtype, [&](auto type) {
+      if (is_packed) {
+        pick<decltype(type)>((block * kBlockThreads) + thread, Width<kPackElements>());
+      } else {
+        pick<decltype(type)>((block * kBlockThreads) + thread, Width<1>());
+      }
+    });
+  }
+
+  template <typename T, int N>
+  LOCKSTEP_HOST_DEVICE void pick(int64_t index, Width<N> width) const {
+    using Math = MathType<T, T>;
+    const int64_t row = index * N / columns;
+    if (row >= rows) return;
+    const int64_t column = (index * N) - (row * columns);
+    Pack<Math, N> totals{};
+    for (int64_t term = row * terms; term < (row + 1) * terms; ++term) {
+      auto values = load(in.as<T>() + (picks[term] * columns) + column, width);
+      const Math factor = factors.data == nullptr ? 1 : factors.as<Math>()[term];
+      for (int i = 0; i < N; ++i) totals[i] += factor * convert<Math>(values[i]);
+    }
+    Pack<T, N> rounded;
+    for (int i = 0; i < N; ++i) rounded[i] = convert<T>(totals[i]);
+    store(out.as<T>() + (index * N), rounded);
+  }
+
+  bool is_packed;
+};
+
+// A block for each product.
+struct DotRows : DotRowsCall {
+  explicit DotRows(const DotRowsCall& call) : DotRowsCall(call) {}
+
+  LOCKSTEP_HOST_DEVICE int64_t blocks() const { return count; }
+
+  LOCKSTEP_HOST_DEVICE double run(int64_t block, int thread) const {
+    double total = 0;
+    with_type(left.dtype, [&](auto type) {
+      using T = decltype(type);
+      using Math = MathType<T, T>;
+      const T* a = left.as<T>() + (block / terms * columns);
+      const T* b = right.as<T>() + (picks[block] * columns);
+      Math sum = 0;
+      for (int64_t i = thread; i < columns; i += kBlockThreads)
+        sum += convert<Math>(a[i]) * convert<Math>(b[i]);
+      total = sum;
+    });
+    return total;
+  }
+};
+
 }  // namespace lockstep::internal::kernels::grid

@@ -469,6 +469,24 @@ void use_pipeline(const ls::World& world) {
   }
 }
 
+void use_experts(const ls::World& world) {
+  const ls::ExpertFunction function = [](const at::Tensor& rows, const ls::LocalExperts& own) {
+    return own.linear(rows, "weight") + own.by_row("bias");
+  };
+  ls::ExpertWeight weight{"weight", at::ones({2, 4, 4})};
+  weight.stored_as = {"weight"};
+  ls::Experts layer(std::vector<ls::ExpertWeight>{weight, {"bias", at::ones({2, 4})}}, function);
+  const ls::ExpertsImpl& same = *layer;
+  TORCH_CHECK(same.function() && same.weights()[0].name == "weight" &&
+              same.weights()[0].values.dim() == 3);
+  const ls::ShardedModel sharded =
+      ls::fully_shard(*layer, world, ls::ShardOptions().expert_parallel(world.size()));
+  const at::Tensor ones = at::ones({3, 1}, world.device());
+  TORCH_CHECK(
+      layer->forward(ones.expand({3, 4}), ones.to(at::kLong), ones).eq(5).all().item<bool>());
+  TORCH_CHECK(sharded.stats().expert_collectives >= 0 && sharded.stats().expert_traffic_bytes >= 0);
+}
+
 // fs::remove_all crashes in a program that links PyTorch's wheel.
 void remove_tree(const fs::path& path) {
   if (fs::is_directory(path)) {
@@ -501,6 +519,7 @@ int main() {
   use_lora(world, folder);
   use_teams(world);
   use_pipeline(world);
+  use_experts(world);
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();

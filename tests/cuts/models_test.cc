@@ -66,7 +66,7 @@ std::int64_t collectives_of_llama(const World& world, std::int64_t layers, const
                                                .mesh(Mesh(world, {{axis}}))
                                                .tensor_parallel(plan));
   const at::Tensor tokens = at::arange(18, world.device()).view({2, 9});
-  const at::Tensor hidden = llama->backbone(sharded.cut_tokens(tokens, 1), {}).flatten(0, 1);
+  const at::Tensor hidden = llama->backbone(sharded.cut_tokens(tokens, 1), {}).x.flatten(0, 1);
   (fused ? linear_cross_entropy(hidden, llama->head(), tokens.flatten())
          : at::cross_entropy_loss(at::linear(hidden, llama->head()), tokens.flatten()))
       .backward();

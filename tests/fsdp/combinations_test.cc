@@ -2,6 +2,7 @@
 // the draw.
 
 #include "lockstep/tests/support/dice.h"
+#include "lockstep/tests/support/mixture.h"
 #include "lockstep/tests/support/ranks.h"
 #include "lockstep/tests/support/scenario.h"
 #include "lockstep/tests/support/scratch.h"
@@ -71,10 +72,20 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
   scenario.configure = [strategy, offload = random_offload(dice, folder)](ShardOptions& options) {
     options.strategy(strategy).offload(offload);
   };
+  const bool mixes = !scenario.compute_dtype && dice.one_in(3);
+  if (mixes) {
+    scenario.model = [model] {
+      return make_mixture({.recomputes = model.recomputes,
+                           .freezes_experts = model.is_partly_frozen,
+                           .sequence_parallel = model.sequence_parallel});
+    };
+    const int sharing = strategy == Strategy::kDdp ? 1 : ranks / stages / scenario.replicas;
+    if (!dice.one_in(4)) scenario.expert_ranks = sharing == 4 && dice.one_in(2) ? 2 : sharing;
+  }
   if (!scenario.compute_dtype && dice.one_in(2)) {
     std::vector<std::string> targets{"wide", "second"};
     if (is_fused) targets = {"0", "1"};
-    if (is_layered) targets = {"up", "down"};
+    if (is_layered || mixes) targets = {"up", "down"};
     scenario.lora = LoraOptions(1 + dice.below(3), targets).alpha(3).fan_in_fan_out(dice.one_in(2));
   }
   return scenario;

@@ -269,7 +269,7 @@ Trained expect_parity(const World& world, const Scenario& scenario) {
       options.mixed_precision(
           MixedPrecisionPolicy().param_dtype(scenario.compute_dtype).reduce_dtype(at::kDouble));
     }
-    options.lora(scenario.lora);
+    options.lora(scenario.lora).expert_parallel(scenario.expert_ranks);
     if (scenario.configure) scenario.configure(options);
     if (scenario.pipeline) options.pipeline(layers->schedule(*scenario.pipeline));
     if (scenario.team_size() == 1) return;

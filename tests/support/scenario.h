@@ -51,6 +51,7 @@ struct Scenario {
   std::int64_t token_dimension = 0;            // Of the model's input.
   std::optional<PipelineSchedule> pipeline{};  // It needs a model with layers, and weights.
   int stages = 1;
+  int expert_ranks = 1;
   // The reference computes gradients on a copy in this dtype. Both sides sum them in double.
   std::optional<at::ScalarType> compute_dtype{};
   double tolerance = 1e-9;

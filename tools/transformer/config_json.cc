@@ -114,6 +114,14 @@ std::optional<double> ConfigJson::positive(std::string_view name) {
   return value->get<double>();
 }
 
+std::optional<double> ConfigJson::from_zero(std::string_view name) {
+  const std::optional<json> value = take(name);
+  if (!value) return std::nullopt;
+  if (!value->is_number() || *value < 0)
+    fail(path_, ": ", name, " must be a number from 0, not ", value->dump());
+  return value->get<double>();
+}
+
 std::optional<bool> ConfigJson::flag(std::string_view name) {
   const std::optional<json> value = take(name);
   if (!value) return std::nullopt;
@@ -148,6 +156,18 @@ std::optional<std::vector<std::string>> ConfigJson::choices(std::string_view nam
   for (const json& item : *list)
     chosen.push_back(*ConfigJson(path_, {{name, item}}).choice({name}, implemented));
   return chosen;
+}
+
+std::vector<std::int64_t> ConfigJson::counts(std::string_view name) {
+  const std::optional<json> list = take(name);
+  if (!list || list->is_null()) return {};
+  if (!list->is_array()) fail(path_, ": ", name, " must be a list");
+  std::vector<std::int64_t> numbers;
+  for (const json& item : *list) {
+    if (const auto number = ConfigJson(path_, {{name, item}}).count(name))
+      numbers.push_back(*number);
+  }
+  return numbers;
 }
 
 std::optional<ConfigJson> ConfigJson::section(std::string_view name) {

@@ -31,6 +31,7 @@ class ConfigJson {
   /// A number from 0 up to but excluding 1.
   std::optional<double> fraction(std::string_view name);
   std::optional<double> positive(std::string_view name);
+  std::optional<double> from_zero(std::string_view name);
   std::optional<bool> flag(std::string_view name);
   /// One of the `implemented` strings, under any of its `names`.
   std::optional<std::string> choice(const Names& names, const Names& implemented);
@@ -39,6 +40,8 @@ class ConfigJson {
                                                   const Names& implemented);
   /// A whole number from 0.
   std::optional<std::int64_t> count(std::string_view name);
+  /// A list of those. Null counts as empty.
+  std::vector<std::int64_t> counts(std::string_view name);
   /// The settings within an object. Null counts as absent.
   std::optional<ConfigJson> section(std::string_view name);
   /// Throws if the setting is present and is none of the `implemented` values, given as JSON.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <vector>
@@ -26,6 +27,21 @@ struct RopeConfig {
   /// rotation.
   bool truncate = true;
   double attention_factor = 1;
+};
+
+/// Layers whose MLP is a mixture of experts.
+struct MixtureConfig {
+  std::int64_t experts = 8;
+  std::int64_t chosen = 2;  ///< For each token.
+  std::int64_t intermediate_size = 0;
+  /// Whether a token's gates are made to add up to 1.
+  bool normalises_gates = true;
+  double jitter_noise = 0;
+  /// Of the load-balancing loss.
+  double loss_weight = 0.001;
+  bool has_mixtral_names = false;
+  /// By layer, whether it is one.
+  std::vector<bool> mixes{};
 };
 
 /// Llama and its relatives. The fields have the names that transformers gives them, and Llama's
@@ -64,8 +80,19 @@ struct LlamaConfig {
   std::optional<double> query_pre_attn_scalar = std::nullopt;
   std::optional<double> attn_logit_softcapping = std::nullopt;
   std::optional<double> final_logit_softcapping = std::nullopt;
+  std::optional<MixtureConfig> mixture = std::nullopt;
 
   bool layer_slides(std::int64_t layer) const { return !slides.empty() && slides[layer]; }
+  bool layer_mixes(std::int64_t layer) const { return mixture && mixture->mixes[layer]; }
+  std::int64_t mixing_layers() const {
+    return mixture ? std::count(mixture->mixes.begin(), mixture->mixes.end(), true) : 0;
+  }
+  /// Of one such layer, the parameters that a token does not reach.
+  std::int64_t unchosen_parameters() const {
+    return mixture
+               ? (mixture->experts - mixture->chosen) * 3 * hidden_size * mixture->intermediate_size
+               : 0;
+  }
 };
 
 }  // namespace transformer

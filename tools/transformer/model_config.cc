@@ -91,6 +91,16 @@ std::optional<double> ModelConfig::logit_cap() const {
   return llama != nullptr ? llama->final_logit_softcapping : std::nullopt;
 }
 
+const MixtureConfig* ModelConfig::mixture() const {
+  const auto* llama = std::get_if<LlamaConfig>(&architecture);
+  return llama != nullptr && llama->mixture ? &*llama->mixture : nullptr;
+}
+
+std::int64_t ModelConfig::unchosen_parameters() const {
+  const auto* llama = std::get_if<LlamaConfig>(&architecture);
+  return llama != nullptr ? llama->mixing_layers() * llama->unchosen_parameters() : 0;
+}
+
 std::string ModelConfig::json(std::string_view dtype) const {
   nlohmann::json all = nlohmann::json::parse(settings);
   all["dtype"] = dtype;
@@ -119,6 +129,10 @@ std::string ModelConfig::signature() const {
     absl::StrAppend(&text, ", a window of ", *llama.sliding_window, " in layers ");
     for (const bool slides : llama.slides) text += slides ? '1' : '0';
     if (llama.sliding_rope) absl::StrAppend(&text, " with ", describe(*llama.sliding_rope));
+  }
+  if (llama.mixture) {
+    absl::StrAppend(&text, ", ", llama.mixture->chosen, " experts chosen",
+                    llama.mixture->normalises_gates ? " and normalised" : "");
   }
   if (llama.is_gemma) {
     absl::StrAppend(&text, ", query scalar ", *llama.query_pre_attn_scalar, ", soft caps ",

@@ -24,6 +24,10 @@ struct ModelConfig {
   std::int64_t width() const;
   std::int64_t layers() const;
   std::optional<double> logit_cap() const;
+  /// Null unless some layers have experts.
+  const MixtureConfig* mixture() const;
+  /// Those of all experts that a token does not reach.
+  std::int64_t unchosen_parameters() const;
   /// A config.json with which transformers opens the model's weights, as PyTorch names their
   /// `dtype`.
   std::string json(std::string_view dtype) const;
@@ -31,6 +35,10 @@ struct ModelConfig {
   std::string signature() const;
   /// Replaces every dropout rate, for this run alone.
   void set_dropout(double rate);
+  /// Likewise. It needs a mixture.
+  void set_router_loss(double weight) {
+    std::get<LlamaConfig>(architecture).mixture->loss_weight = weight;
+  }
 };
 
 bool is_preset(const std::string& name);

@@ -34,6 +34,7 @@ Batch make_batch(const std::vector<Row>& rows) {
     // Attention is causal, so padding at the end needs no mask.
     if (length_of(row) < longest) batch.lengths.push_back(longest - length_of(row));
     ++batch.rows;
+    batch.row_lengths.push_back(length_of(row));
     batch.inputs.resize(batch.rows * longest, 0);
     batch.targets.resize(batch.rows * longest, kNoTarget);
   }

@@ -19,6 +19,8 @@ struct Batch {
   std::int64_t target_count = 0;
   /// Of the samples and of each row's padding, in order. Empty unless some row has several samples.
   std::vector<std::int64_t> lengths;
+  /// Of each row, without its padding.
+  std::vector<std::int64_t> row_lengths;
 };
 
 Batch make_batch(const std::vector<Row>& rows);

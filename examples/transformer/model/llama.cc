@@ -102,12 +102,17 @@ at::Tensor LlamaMlpImpl::forward(const at::Tensor& x) {
   return down_proj(fused ? lockstep::swiglu(gate, up) : torch::silu(gate) * up);
 }
 
-LlamaBlockImpl::LlamaBlockImpl(const LlamaConfig& config, bool fused)
-    : self_attn(register_module("self_attn", LlamaAttention(config, fused))),
-      mlp(register_module("mlp", LlamaMlp(config, fused))),
-      input_layernorm(register_module("input_layernorm", norm_of_width(config, fused))),
-      post_attention_layernorm(
-          register_module("post_attention_layernorm", norm_of_width(config, fused))) {
+LlamaBlockImpl::LlamaBlockImpl(const LlamaConfig& config, bool fused, bool mixes)
+    : self_attn(register_module("self_attn", LlamaAttention(config, fused))) {
+  if (mixes) {
+    mixture = register_module(config.mixture->has_mixtral_names ? "block_sparse_moe" : "mlp",
+                              Mixture(config, fused));
+  } else {
+    mlp = register_module("mlp", LlamaMlp(config, fused));
+  }
+  input_layernorm = register_module("input_layernorm", norm_of_width(config, fused));
+  post_attention_layernorm =
+      register_module("post_attention_layernorm", norm_of_width(config, fused));
   if (!config.is_gemma) return;
   pre_feedforward_layernorm =
       register_module("pre_feedforward_layernorm", norm_of_width(config, fused));
@@ -115,14 +120,16 @@ LlamaBlockImpl::LlamaBlockImpl(const LlamaConfig& config, bool fused)
       register_module("post_feedforward_layernorm", norm_of_width(config, fused));
 }
 
-at::Tensor LlamaBlockImpl::forward(const at::Tensor& x, const Positions& positions) {
+Routed LlamaBlockImpl::forward(const at::Tensor& x, const Positions& positions) {
   const at::Tensor attention = self_attn(input_layernorm(x), positions);
   if (pre_feedforward_layernorm) {
     const at::Tensor attended = x + post_attention_layernorm(attention);
-    return attended + post_feedforward_layernorm(mlp(pre_feedforward_layernorm(attended)));
+    return {attended + post_feedforward_layernorm(mlp(pre_feedforward_layernorm(attended)))};
   }
   const at::Tensor attended = x + attention;
-  return attended + mlp(post_attention_layernorm(attended));
+  if (mlp) return {attended + mlp(post_attention_layernorm(attended))};
+  const auto [mixed, usage] = mixture(post_attention_layernorm(attended), positions.is_real);
+  return {attended + mixed, usage};
 }
 
 LlamaBackboneImpl::LlamaBackboneImpl(const LlamaConfig& config, bool fused)
@@ -135,7 +142,7 @@ LlamaBackboneImpl::LlamaBackboneImpl(const LlamaConfig& config, bool fused)
         return block(x, positions);
       }) {
   for (std::int64_t layer = 0; layer < config.num_hidden_layers; ++layer) {
-    layers->push_back(LlamaBlock(config, fused));
+    layers->push_back(LlamaBlock(config, fused, config.layer_mixes(layer)));
   }
 }
 
@@ -154,19 +161,24 @@ LlamaBackboneImpl::Carried LlamaBackboneImpl::embed(const at::Tensor& tokens,
           config.sliding_rope ? rotation(*config.sliding_rope) : at::Tensor()};
 }
 
-at::Tensor LlamaBackboneImpl::run_block(std::int64_t layer, const Carried& carried,
-                                        const Packing& packing) {
+LlamaBackboneImpl::Carried LlamaBackboneImpl::run_block(std::int64_t layer, Carried carried,
+                                                        const Packing& packing) {
   const bool slides = config.layer_slides(layer);
-  return call_block(layers->ptr<LlamaBlockImpl>(layer), carried.x,
-                    {slides && config.sliding_rope ? carried.sliding_rotation : carried.rotation,
-                     packing.lengths, slides ? config.sliding_window : std::nullopt});
+  const auto [x, usage] =
+      call_block(layers->ptr<LlamaBlockImpl>(layer), carried.x,
+                 {slides && config.sliding_rope ? carried.sliding_rotation : carried.rotation,
+                  packing.lengths, slides ? config.sliding_window : std::nullopt, packing.is_real});
+  carried.x = x;
+  if (usage.defined())
+    carried.usage = carried.usage.defined() ? torch::cat({carried.usage, usage}) : usage;
+  return carried;
 }
 
-at::Tensor LlamaBackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
+Routed LlamaBackboneImpl::forward(const at::Tensor& tokens, const Packing& packing) {
   Carried carried = embed(tokens, packing);
   for (std::int64_t layer = 0; layer < config.num_hidden_layers; ++layer)
-    carried.x = run_block(layer, carried, packing);
-  return norm(carried.x);
+    carried = run_block(layer, carried, packing);
+  return {norm(carried.x), carried.usage};
 }
 
 LlamaImpl::LlamaImpl(const LlamaConfig& config, bool fused)

@@ -12,6 +12,7 @@
 #include <functional>
 
 #include <vector>
+#include "lockstep/examples/transformer/model/mixture.h"
 #include "lockstep/examples/transformer/model/packing.h"
 #include "lockstep/examples/transformer/model/projection.h"
 #include "lockstep/tools/transformer/llama_config.h"  // IWYU pragma: export
@@ -34,6 +35,7 @@ struct Positions {
   at::Tensor rotation;                ///< As rotation_for() gives it.
   std::vector<std::int64_t> lengths;  ///< As in Packing.
   std::optional<std::int64_t> window;
+  at::Tensor is_real;  ///< As in Packing.
 };
 
 struct LlamaAttentionImpl : torch::nn::Module {
@@ -65,13 +67,15 @@ struct LlamaMlpImpl : torch::nn::Module {
 TORCH_MODULE(LlamaMlp);
 
 struct LlamaBlockImpl : torch::nn::Module {
-  LlamaBlockImpl(const LlamaConfig& config, bool fused);
-  at::Tensor forward(const at::Tensor& x, const Positions& positions);
+  LlamaBlockImpl(const LlamaConfig& config, bool fused, bool mixes);
+  Routed forward(const at::Tensor& x, const Positions& positions);
 
   LlamaAttention self_attn;
-  LlamaMlp mlp;
-  RmsNorm input_layernorm;
-  RmsNorm post_attention_layernorm;
+  /// It has one of these two.
+  LlamaMlp mlp = nullptr;
+  Mixture mixture = nullptr;
+  RmsNorm input_layernorm = nullptr;
+  RmsNorm post_attention_layernorm = nullptr;
   /// Gemma's. With these, the one above is of attention's result, and not of the MLP's input.
   RmsNorm pre_feedforward_layernorm = nullptr;
   RmsNorm post_feedforward_layernorm = nullptr;
@@ -81,17 +85,18 @@ TORCH_MODULE(LlamaBlock);
 /// Everything but the output head.
 struct LlamaBackboneImpl : torch::nn::Module {
   LlamaBackboneImpl(const LlamaConfig& config, bool fused);
-  at::Tensor forward(const at::Tensor& tokens, const Packing& packing);
+  Routed forward(const at::Tensor& tokens, const Packing& packing);
 
   /// What goes from block to block.
   struct Carried {
     at::Tensor x;
     at::Tensor rotation;
     at::Tensor sliding_rotation;  ///< For the layers that slide, if they have their own.
+    at::Tensor usage{};           ///< Of the routers so far.
   };
   /// The steps of forward(), before the last norm.
   Carried embed(const at::Tensor& tokens, const Packing& packing);
-  at::Tensor run_block(std::int64_t layer, const Carried& carried, const Packing& packing);
+  Carried run_block(std::int64_t layer, Carried carried, const Packing& packing);
 
   LlamaConfig config;
   bool fused;
@@ -99,14 +104,14 @@ struct LlamaBackboneImpl : torch::nn::Module {
   torch::nn::ModuleList layers;
   RmsNorm norm;
   /// How forward() runs each block. Replace it to wrap the blocks, as in activation checkpointing.
-  std::function<at::Tensor(LlamaBlock, const at::Tensor&, const Positions&)> call_block;
+  std::function<Routed(LlamaBlock, const at::Tensor&, const Positions&)> call_block;
 };
 TORCH_MODULE(LlamaBackbone);
 
 struct LlamaImpl : torch::nn::Module {
   LlamaImpl(const LlamaConfig& config, bool fused);
   /// From [batch, length] token ids to what the head multiplies.
-  at::Tensor backbone(const at::Tensor& tokens, const Packing& packing) {
+  Routed backbone(const at::Tensor& tokens, const Packing& packing) {
     return model(tokens, packing);
   }
   /// The head's weight, [vocab_size, hidden_size].

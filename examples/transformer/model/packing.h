@@ -12,6 +12,8 @@ struct Packing {
   std::vector<std::int64_t> lengths{};
   /// [batch, length], on the device. They start again with each example.
   at::Tensor positions{};
+  /// [batch, length] of bool, false for padding. Undefined if there is none.
+  at::Tensor is_real{};
 
   /// Those, or [length].
   at::Tensor positions_of(const at::Tensor& tokens) const {

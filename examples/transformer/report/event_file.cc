@@ -91,7 +91,10 @@ void EventFile::write_step(const StepReport& report) {
                          scalar("grad_norm", report.grad_norm), scalar("step_s", report.seconds),
                          scalar("exposed_s", report.exposed_seconds),
                          scalar("peak_memory_bytes", static_cast<double>(report.peak_memory_bytes)),
-                         report.utilisation ? scalar("mfu", *report.utilisation) : "")));
+                         report.utilisation ? scalar("mfu", *report.utilisation) : "",
+                         report.routers ? scalar("router_loss", report.routers->loss) +
+                                              scalar("expert_imbalance", report.routers->imbalance)
+                                        : "")));
 }
 
 void EventFile::write_evaluation(std::int64_t step, double val_loss) {

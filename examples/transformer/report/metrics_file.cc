@@ -26,6 +26,11 @@ void MetricsFile::write_step(const StepReport& report) {
       {"peak_memory_bytes", report.peak_memory_bytes},
   };
   if (report.utilisation) line["mfu"] = *report.utilisation;
+  if (report.routers) {
+    line["router_loss"] = report.routers->loss;
+    line["expert_imbalance"] = report.routers->imbalance;
+    line["expert_load"] = report.routers->load;
+  }
   write_line(line.dump());
 }
 

@@ -6,6 +6,16 @@
 
 namespace transformer {
 
+/// What a step's routers did.
+struct RouterReport {
+  /// The load-balancing loss before its weight: the micro-batches' mean, by their targets.
+  double loss = 0;
+  /// Each expert's share of all layers' choices.
+  std::vector<double> load;
+  /// The busiest expert's tokens over its layer's mean.
+  double imbalance = 0;
+};
+
 /// One optimizer step, over all ranks.
 struct StepReport {
   /// From 1.
@@ -24,6 +34,7 @@ struct StepReport {
   double exposed_seconds = 0;
   /// Model FLOPs utilisation, from 0 to 1, if the hardware's peak is known.
   std::optional<double> utilisation{};
+  std::optional<RouterReport> routers{};
   /// The highest of any rank so far.
   std::int64_t peak_memory_bytes = 0;
   /// Some rank has been.

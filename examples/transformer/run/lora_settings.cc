@@ -48,6 +48,28 @@ void refuse_tied_head(const LoraOptions& lora, const ModelConfig& config) {
   }
 }
 
+// Those of the blocks. As in transformers, experts and routers are none.
+Names linear_layers_of(const ModelConfig& config) {
+  const auto* llama = std::get_if<LlamaConfig>(&config.architecture);
+  if (llama == nullptr) return {"c_attn", "c_proj", "c_fc"};
+  Names names{"q_proj", "k_proj", "v_proj", "o_proj"};
+  if (llama->mixing_layers() < llama->num_hidden_layers)
+    names.insert(names.end(), {"gate_proj", "up_proj", "down_proj"});
+  return names;
+}
+
+void refuse_experts(const LoraOptions& lora) {
+  for (const Names* names : {&lora.targets(), &lora.modules_to_save()}) {
+    for (const std::string& name : *names) {
+      for (const char* own :
+           {"gate", "experts", "w1", "w2", "w3", "gate_up_proj", "block_sparse_moe"}) {
+        if (names_any(own, {name}))
+          fail("LoRA cannot train '", name, "': a mixture's experts and router stay frozen");
+      }
+    }
+  }
+}
+
 // The flags then say the same, for a resumed run to inherit.
 void adopt(const fs::path& folder, TrainOptions& options) {
   const LoraOptions stored = lockstep::read_adapter_options(folder);
@@ -130,12 +152,9 @@ void settle_lora(TrainOptions& options, const ModelConfig& config,
   if (options.checkpoints.save && !options.checkpoints.save_frozen)
     check_base_will_remain(config, resume_point);
   refuse_tied_head(*lora, config);
+  if (config.mixture() != nullptr) refuse_experts(*lora);
   const bool is_gpt2 = std::holds_alternative<Gpt2Config>(config.architecture);
-  if (lora->targets().empty()) {
-    lora->targets(is_gpt2 ? Names{"c_attn", "c_proj", "c_fc"}
-                          : Names{"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj",
-                                  "down_proj"});
-  }
+  if (lora->targets().empty()) lora->targets(linear_layers_of(config));
   std::string base = base_folder_of(config, resume_point);
   // transformers finds no weights in a checkpoint that has adapters.
   if (!base.empty() && has_adapter(base)) base = RunRecord::read(base).base_folder;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "lockstep/fsdp/checkpoint/format/peft.h"
 #include "lockstep/fsdp/checkpoint/loading/shard_reader.h"
+#include "lockstep/fsdp/checkpoint/slices.h"
 #include "lockstep/fsdp/transfer/redistribute.h"
 #include "lockstep/offload/memory.h"
 
@@ -39,6 +40,7 @@ ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOp
   for (const NamedTensor& named : names) targets.emplace(named.name, named.tensor);
 
   std::map<const c10::TensorImpl*, Pair> filled;
+  std::map<std::string, const StoredTensor*> unpaired;
   for (const auto& [stored_name, source] : store.tensors()) {
     const bool is_pefts = model.context.settings.lora && !targets.contains(stored_name);
     const std::string plain_name = is_pefts ? from_peft_name(stored_name) : stored_name;
@@ -47,7 +49,7 @@ ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOp
     if (!name) continue;
     const auto target = targets.find(*name);
     if (target == targets.end()) {
-      report_.unexpected.push_back(*name);
+      unpaired.emplace(*name, &source);
       continue;
     }
     const Pair pair{target->second, &source,
@@ -66,6 +68,13 @@ ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOp
       ties_.emplace_back(first->second, pair);
     }
   }
+  for (const at::Tensor& stack : pair_slices(unpaired, options)) {
+    if (filled.emplace(stack.unsafeGetTensorImpl(), Pair()).second) continue;
+    throw Error(absl::StrCat("'", store.path().string(), "' holds '",
+                             layout.parameters[*layout.find(stack)].name,
+                             "' twice: whole, and expert by expert"));
+  }
+  for (const auto& [name, source] : unpaired) report_.unexpected.push_back(name);
   for (const NamedTensor& named : names) {
     if (filled.emplace(named.tensor.unsafeGetTensorImpl(), Pair()).second &&
         !is_excused(named.tensor, may_lack)) {
@@ -77,6 +86,31 @@ ModelLoad::ModelLoad(ModelState& model, const TensorStore& store, const WeightOp
                              list("Missing", report_.missing),
                              list("Unexpected", report_.unexpected)));
   }
+}
+
+std::vector<at::Tensor> ModelLoad::pair_slices(std::map<std::string, const StoredTensor*>& unpaired,
+                                               const WeightOptions& options) {
+  std::vector<at::Tensor> stacks;
+  for (const Parameter& parameter : model_.context.layout.parameters) {
+    const std::vector<Slice> slices = slices_of(parameter);
+    std::vector<std::string> missing;
+    for (const auto& [name, shape, range] : slices) {
+      const auto found = unpaired.extract(name);
+      if (found.empty()) {
+        missing.push_back(name);
+        continue;
+      }
+      const bool transposed = options.transpose() && options.transpose()(name);
+      require_fit(*found.mapped(), shape, parameter.tensor.scalar_type(), transposed);
+      pairs_.push_back({parameter.tensor, found.mapped(), transposed, range.begin});
+    }
+    if (missing.size() == slices.size()) continue;
+    if (!missing.empty())
+      throw Error(absl::StrCat("'", store_.path().string(), "' holds only some experts of '",
+                               parameter.name, "'.", list("Missing", missing)));
+    stacks.push_back(parameter.tensor);
+  }
+  return stacks;
 }
 
 bool ModelLoad::is_excused(const at::Tensor& missing, MayLack may_lack) const {
@@ -119,7 +153,7 @@ void ModelLoad::apply() const {
   std::vector<int> loaded;
   for (const Pair& pair : pairs_) {
     if (const std::optional<int> index = layout.find(pair.target)) {
-      reader.add(*pair.source, pair.transposed, *index, layout.shard_of(*index));
+      reader.add(*pair.source, pair.transposed, *index, layout.shard_of(*index), pair.first);
       loaded.push_back(*index);
     }
   }

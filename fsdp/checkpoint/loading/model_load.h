@@ -4,6 +4,7 @@
 #include <vector>
 
 #include <cstdint>
+#include <map>
 #include "lockstep/fsdp/checkpoint/loading/tensor_store.h"
 #include "lockstep/fsdp/checkpoint/weights.h"
 #include "lockstep/fsdp/engine/model_state.h"
@@ -39,8 +40,14 @@ class ModelLoad {
     at::Tensor target;
     const StoredTensor* source;
     bool transposed;
+    std::int64_t first = 0;  // Of a slice.
   };
 
+  // Takes the stored tensors that are slices of parameters out of `unpaired`. Returns the
+  // parameters
+  // that they fill, and throws if one is filled only in part.
+  std::vector<at::Tensor> pair_slices(std::map<std::string, const StoredTensor*>& unpaired,
+                                      const WeightOptions& options);
   bool is_excused(const at::Tensor& missing, MayLack may_lack) const;
   // Collective.
   at::Tensor read_on_every_rank(const Pair& pair) const;

@@ -22,8 +22,9 @@ constexpr std::size_t kFewFiles = 2;
 
 }  // namespace
 
-void ShardReader::add(const StoredTensor& tensor, bool transposed, int parameter, Slab owned) {
-  targets_.push_back({&tensor, transposed, parameter, std::move(owned)});
+void ShardReader::add(const StoredTensor& tensor, bool transposed, int parameter, Slab owned,
+                      std::int64_t first) {
+  targets_.push_back({&tensor, transposed, parameter, std::move(owned), first});
 }
 
 void ShardReader::read_all() {
@@ -61,7 +62,10 @@ void ShardReader::cut(const Target& target, const Range& range, std::vector<Piec
 void ShardReader::read_own_parts() const {
   std::vector<Piece> pieces;
   for (const Target& target : targets_)
-    cut(target, context_.layout.part_of(target.parameter, context_.runtime.rank()).range, pieces);
+    cut(target,
+        context_.layout.part_of(target.parameter, context_.runtime.rank())
+            .range.within(target.range()),
+        pieces);
   for (const Piece& piece : pieces) {
     const Part mine = own_part(piece);
     const Slab slab = own_slab(piece);
@@ -69,7 +73,8 @@ void ShardReader::read_own_parts() const {
                                !mine.box.is_cut() && slab.dtype() == piece.target->tensor->dtype &&
                                is_stored_in_order(*piece.target);
     if (needs_no_copy) {
-      store_.read_into(slab.memory(), *piece.target->tensor, piece.range.begin);
+      store_.read_into(slab.memory(), *piece.target->tensor,
+                       piece.range.begin - piece.target->first);
     } else if (slab.numel() > 0) {
       context_.offloader->store(Stream::kCompute, slab,
                                 Part{{}, piece.range}.extract(mine, read(piece)).to(slab.dtype()));
@@ -83,7 +88,7 @@ std::vector<std::vector<ShardReader::Piece>> ShardReader::deal() const {
   std::vector<Piece> pieces;
   double total = 0;
   for (const Target& target : targets_) {
-    cut(target, {0, target.tensor->numel()}, pieces);
+    cut(target, target.range(), pieces);
     total += static_cast<double>(target.tensor->numel());
   }
   std::vector<std::vector<Piece>> hands(store_.is_rank_zeros() ? 1 : context_.runtime.size());
@@ -134,10 +139,12 @@ bool ShardReader::is_stored_in_order(const Target& target) const {
 
 at::Tensor ShardReader::read(const Piece& piece) const {
   const Target& target = *piece.target;
-  if (is_stored_in_order(target)) return store_.read(*target.tensor, piece.range);
+  const Range range{piece.range.begin - target.first, piece.range.end - target.first};
+  if (is_stored_in_order(target)) return store_.read(*target.tensor, range);
   const at::Tensor whole = store_.read_whole(*target.tensor, target.transposed);
-  return piece.range.view(context_.layout.parameters[target.parameter].elements_of(whole),
-                          {0, whole.numel()});
+  const Parameter& parameter = context_.layout.parameters[target.parameter];
+  return range.view(parameter.is_row_major() ? whole.flatten() : parameter.elements_of(whole),
+                    {0, whole.numel()});
 }
 
 Part ShardReader::own_part(const Piece& piece) const {

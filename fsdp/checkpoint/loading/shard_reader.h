@@ -15,8 +15,10 @@ class ShardReader {
  public:
   ShardReader(ModelContext& context, const TensorStore& store) : context_(context), store_(store) {}
 
-  // `owned` is this rank's elements of something shaped like `parameter`.
-  void add(const StoredTensor& tensor, bool transposed, int parameter, Slab owned);
+  // `owned` is this rank's elements of something shaped like `parameter`, which `tensor` fills from
+  // the element `first`.
+  void add(const StoredTensor& tensor, bool transposed, int parameter, Slab owned,
+           std::int64_t first = 0);
   // Collective, with the same tensors added on all ranks.
   void read_all();
 
@@ -26,6 +28,9 @@ class ShardReader {
     bool transposed;
     int parameter;
     Slab owned;
+    std::int64_t first;
+
+    Range range() const { return {first, first + tensor->numel()}; }
   };
 
   // Some of a target's elements, in the order of the parameter's memory.

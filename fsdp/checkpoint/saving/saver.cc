@@ -55,7 +55,7 @@ Hands deal(const std::vector<ShardedEntry>& entries, bool weights, int ranks) {
 std::vector<Piece> pieces_of(const std::vector<const ShardedEntry*>& hand) {
   std::vector<Piece> pieces;
   for (const ShardedEntry* entry : hand) {
-    const Range range{0, entry->shapes().whole_size()};
+    const Range range = entry->range();
     const std::int64_t most =
         entry->shapes().is_row_major() ? kPieceBytes / entry->owned.element_size() : range.size();
     for (std::int64_t begin = range.begin; begin < range.end; begin += most) {
@@ -174,6 +174,22 @@ std::string index_of(const Hands& hands, const std::vector<std::string>& files, 
   return safetensors_index(places, bytes);
 }
 
+// Only the weights, which other programs read.
+std::vector<ShardedEntry> in_slices(const std::vector<ShardedEntry>& entries) {
+  std::vector<ShardedEntry> sliced;
+  for (const ShardedEntry& entry : entries) {
+    const std::vector<Slice> slices =
+        entry.is_weight ? slices_of(entry.shapes()) : std::vector<Slice>();
+    if (slices.empty()) sliced.push_back(entry);
+    for (const Slice& slice : slices) {
+      sliced.push_back(entry);
+      sliced.back().name = slice.name;
+      sliced.back().slice = slice;
+    }
+  }
+  return sliced;
+}
+
 void copy_to_host(std::vector<WholeEntry>& entries) {
   for (WholeEntry& entry : entries) {
     entry.values =
@@ -184,6 +200,7 @@ void copy_to_host(std::vector<WholeEntry>& entries) {
 }  // namespace
 
 void write_contents(Runtime& runtime, Contents contents, int source, Draft& draft) {
+  contents.sharded = in_slices(contents.sharded);
   // With all hidden, there is no file that transformers could take for a model.
   const bool has_weights = std::ranges::any_of(contents.sharded, &ShardedEntry::is_weight) ||
                            std::ranges::any_of(contents.shared, &WholeEntry::is_weight);

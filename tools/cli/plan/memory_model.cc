@@ -49,6 +49,15 @@ void measure(const transformer::LlamaConfig& config, double rank, ModelSize& siz
   size.saved = ((config.is_gemma ? 6 : 4) * d) +
                ((config.normalises_heads ? 3 : 2) * (queries + keys)) + (3 * inner);
   size.widest = inner;
+  if (config.mixture) {
+    // As if every layer mixed, and so none had adapters in its MLP.
+    const double own = real(config.mixture->intermediate_size);
+    const double chosen = real(config.mixture->chosen);
+    size.block += (real(config.mixture->experts) * d * ((3 * own) + 1)) - (3 * d * inner);
+    size.trainable_block -= 3 * rank * (d + inner);
+    size.saved += (chosen * ((3 * own) + (2 * d))) - (3 * inner);
+    size.widest = 2 * chosen * own;
+  }
   size.dropping_heads = config.attention_dropout > 0 ? real(config.num_attention_heads) : 0;
 }
 

@@ -29,8 +29,10 @@ Architecture read_gemma3(ConfigJson& json);
 Architecture read_gpt2(ConfigJson& json);
 Architecture read_llama(ConfigJson& json);
 Architecture read_mistral(ConfigJson& json);
+Architecture read_mixtral(ConfigJson& json);
 Architecture read_qwen2(ConfigJson& json);
 Architecture read_qwen3(ConfigJson& json);
+Architecture read_qwen3_moe(ConfigJson& json);
 
 /// The first is that of a file that names none.
 inline constexpr auto kFamilies =
@@ -39,7 +41,9 @@ inline constexpr auto kFamilies =
                            {"gemma3_text", "Gemma3ForCausalLM", read_gemma3},
                            {"llama", "LlamaForCausalLM", read_llama},
                            {"mistral", "MistralForCausalLM", read_mistral},
+                           {"mixtral", "MixtralForCausalLM", read_mixtral},
                            {"qwen2", "Qwen2ForCausalLM", read_qwen2},
-                           {"qwen3", "Qwen3ForCausalLM", read_qwen3}});
+                           {"qwen3", "Qwen3ForCausalLM", read_qwen3},
+                           {"qwen3_moe", "Qwen3MoeForCausalLM", read_qwen3_moe}});
 
 }  // namespace transformer
