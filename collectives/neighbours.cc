@@ -91,7 +91,7 @@ void Neighbours::connect(int from, int to) {
   (is_first ? incoming_ : outgoing_)[index_of(Way::kBackward)] = backward;
 }
 
-void Neighbours::send(Way way, Message message) {
+void Neighbours::send(Way way, const Message& message) {
   const Lane& lane = outgoing_[index_of(way)];
   const Stream stream = way == Way::kForward ? Stream::kSendForward : Stream::kSendBackward;
   std::string header = encode(message.note);

@@ -31,7 +31,7 @@ class Neighbours {
   Neighbours(Runtime& runtime, const std::vector<int>& ranks, bool is_ring);
 
   // Does not wait. Nothing may change the tensors afterwards.
-  void send(Way way, Message message);
+  void send(Way way, const Message& message);
   // Starts to listen for that many more. All must then be received.
   void expect(Way way, std::size_t count);
   // Waits for the next one's shapes. Nothing may read its values before finish().

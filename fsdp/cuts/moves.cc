@@ -14,7 +14,7 @@ namespace {
 // Room for a layer's input, and for what LoRA shares between two of its uses.
 constexpr std::size_t kMostRemembered = 8;
 
-const at::Tensor& innermost(const at::Tensor& tensor) {
+at::Tensor innermost(const at::Tensor& tensor) {
   const CutTensor* own = CutTensor::of(tensor);
   return own == nullptr ? tensor : innermost(own->part);
 }
@@ -66,7 +66,7 @@ std::uint64_t link_sum(const at::Tensor& whole, const at::Tensor& source, const 
 at::Tensor make_whole(const at::Tensor& tensor) {
   const CutTensor* own = CutTensor::of(tensor);
   if (own == nullptr) return tensor;
-  const at::Tensor part = make_whole(part_of(tensor));
+  at::Tensor part = make_whole(part_of(tensor));
   if (!own->cut) return part;
   return linked(own->axis->all_gather(part, *own->cut, tensor.size(own->cut->dimension)), part,
                 [axis = own->axis, cut = *own->cut](const at::Tensor& gradient) {

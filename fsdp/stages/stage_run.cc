@@ -121,9 +121,9 @@ class StageRun {
     return message;
   }
 
-  void send(Way way, Neighbours::Message message) {
+  void send(Way way, const Neighbours::Message& message) {
     const Runtime::Lock lock(model_.runtime);
-    engine_.neighbours().send(way, std::move(message));
+    engine_.neighbours().send(way, message);
   }
 
   void run_task(const Task& task) {
@@ -199,7 +199,7 @@ class StageRun {
       message = Departure(all, model_.runtime.device()).take_message();
       message.note = encode(message.note,
                             c10::fmap(results_, [](const Tensors& each) { return each.size(); }));
-      send(Way::kBackward, std::move(message));
+      send(Way::kBackward, message);
       return;
     }
     const Key last{-1, -1};

@@ -131,7 +131,7 @@ TEST(SpreadExperts, FollowTheRequestersAutocast) {
     const ShardedModel sharded = spread(world, layer);
     if (world.rank() == 0) {
       const Inputs in(world, 1, 6, 5, at::kFloat);
-      const Autocast autocast(world.device(), at::kBFloat16);
+      const Autocast autocast(world.device());
       const at::Tensor result = in.through(layer);
       EXPECT_EQ(result.scalar_type(), at::kBFloat16);
       EXPECT_TRUE(is_close(result, in.through(seeded(world, at::kFloat))));

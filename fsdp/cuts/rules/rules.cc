@@ -88,8 +88,8 @@ Rules list_rules() {
 }
 
 Rule find_rule(const c10::OperatorHandle& op) {
-  static const absl::NoDestructor<Rules> kRules(list_rules());
-  if (const auto found = kRules->find(op.schema().name()); found != kRules->end())
+  static const absl::NoDestructor<Rules> rules(list_rules());
+  if (const auto found = rules->find(op.schema().name()); found != rules->end())
     return found->second;
   return op.hasTag(at::Tag::pointwise) ? run_elementwise : nullptr;
 }

@@ -99,7 +99,7 @@ std::vector<at::Tensor> results_on_meta(const CutCall& call, const at::Tensor& t
 }
 
 bool views_by_rule(const CutCall& call) {
-  const at::Tensor base = call.tensor(0);
+  at::Tensor base = call.tensor(0);
   const CutTensor& own = *CutTensor::of(base);
   if (!own.cut) return false;
   const at::Tensor twin = own.is_thin() && call.name() != "to"
