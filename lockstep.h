@@ -16,11 +16,13 @@
 #include "lockstep/fsdp/custom_collectives.h"       // IWYU pragma: export
 #include "lockstep/fsdp/deferred_init.h"            // IWYU pragma: export
 #include "lockstep/fsdp/experts.h"
+#include "lockstep/fsdp/fp8_options.h"
 #include "lockstep/fsdp/local_experts.h"
-#include "lockstep/fsdp/lora_options.h"          // IWYU pragma: export
-#include "lockstep/fsdp/optim/adamw.h"           // IWYU pragma: export
-#include "lockstep/fsdp/optim/grad_scaler.h"     // IWYU pragma: export
-#include "lockstep/fsdp/optim/optimizer.h"       // IWYU pragma: export
+#include "lockstep/fsdp/lora_options.h"       // IWYU pragma: export
+#include "lockstep/fsdp/optim/adamw.h"        // IWYU pragma: export
+#include "lockstep/fsdp/optim/grad_scaler.h"  // IWYU pragma: export
+#include "lockstep/fsdp/optim/optimizer.h"    // IWYU pragma: export
+#include "lockstep/fsdp/optim/rule_options.h"
 #include "lockstep/fsdp/optim/schedule.h"        // IWYU pragma: export
 #include "lockstep/fsdp/optim/wrapped_type.h"    // IWYU pragma: export
 #include "lockstep/fsdp/pipeline.h"              // IWYU pragma: export

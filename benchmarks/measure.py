@@ -94,7 +94,12 @@ class Job:
 
     def metrics(self, steps: int) -> list[dict[str, float]]:
         """Of `steps` steps after warm-up."""
-        return self._run(WARMUP_STEPS + steps, watch=lambda _: time.sleep(0.2))[WARMUP_STEPS:]
+        lines = self.all_metrics(WARMUP_STEPS + steps)
+        return [line for line in lines if "step_s" in line][WARMUP_STEPS:]
+
+    def all_metrics(self, steps: int) -> list[dict[str, float]]:
+        """Those of evaluations too."""
+        return self._run(steps, watch=lambda _: time.sleep(0.2))
 
     def peak_bytes(self) -> int:
         """Of all ranks together, start-up included. A run of its own, since looking slows them.
@@ -133,5 +138,4 @@ class Job:
                 if statuses - {None, 0}:
                     raise JobError(f"{' '.join(command)} failed:\n{log.read_text()}")
                 watch([process.pid for process in processes])
-            lines = map(json.loads, metrics.read_text().splitlines())
-            return [line for line in lines if "step_s" in line]
+            return list(map(json.loads, metrics.read_text().splitlines()))

@@ -50,14 +50,14 @@ def pair(
     )
 
 
-def run_engine(benchmark: str) -> dict[str, list[float]]:
+def run_engine(benchmark: str, ranks: int = 2) -> dict[str, list[float]]:
     """Each figure, from each round."""
     lockstep, engine = (os.path.abspath(os.environ[name]) for name in ["LOCKSTEP", "ENGINE"])
     rounds = []
     for _ in range(ROUNDS):
         with tempfile.TemporaryDirectory() as folder:
             output = subprocess.run(
-                [lockstep, "run", "--nproc=2", "--", engine, benchmark],
+                [lockstep, "run", f"--nproc={ranks}", "--", engine, benchmark],
                 env={**os.environ, "OMP_NUM_THREADS": "1", "THP_MEM_ALLOC_ENABLE": "1"},
                 cwd=folder,
                 stdout=subprocess.PIPE,

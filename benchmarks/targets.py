@@ -17,6 +17,7 @@ from chart import bar_charts
 from compare import OURS, Result
 from experts import experts
 from measure import JobError
+from recipes import fp8, muon, one_bit
 from rows import ROUNDS, Row, pair, ratios, run_engine
 from teams import context, pipeline, tensor
 
@@ -154,11 +155,13 @@ def main(arguments: Sequence[str]) -> None:
         pipeline,
         experts,
     ]
+    everything += [fp8, one_bit, muon]
     groups = {group.__name__: group for group in everything}
     here = Path(os.environ.get("BUILD_WORKING_DIRECTORY", "."))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=groups, default=list(groups))
     parser.add_argument("--deepspeed", type=here.joinpath, help="a Python that has DeepSpeed")
+    parser.add_argument("--shakespeare", type=here.joinpath, help="the text of Tiny Shakespeare")
     parser.add_argument("--chart", type=here.joinpath, help="an SVG file to write")
     options = parser.parse_args(arguments)
     lines = ["| Work | Measured | Lockstep has | Target |", "|---|---|---|---|"]

@@ -13,6 +13,7 @@
 
 #include "lockstep/collectives/mesh.h"
 #include "lockstep/fsdp/custom_collectives.h"
+#include "lockstep/fsdp/fp8_options.h"
 #include "lockstep/fsdp/lora_options.h"
 #include "lockstep/fsdp/pipeline_plan.h"
 #include "lockstep/fsdp/tensor_parallel_plan.h"
@@ -51,6 +52,9 @@ struct MixedPrecisionPolicy {
   /// Casts those operators' other floating-point inputs to `param_dtype`. A normalisation whose
   /// arguments differ in dtype instead computes in float, and returns its input's dtype.
   TORCH_ARG(bool, cast_forward_inputs) = true;
+  /// Linear layers multiply in FP8, forward and backward. Their inputs and results stay in
+  /// `param_dtype`.
+  TORCH_ARG(std::optional<Fp8Options>, fp8) = std::nullopt;
 };
 
 /// Settings for some units, in place of those of ShardOptions. Setting either reshard option

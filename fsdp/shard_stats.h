@@ -34,6 +34,8 @@ struct ShardStats {
   std::int64_t gather_traffic_bytes = 0;
   std::int64_t reduces = 0;
   std::int64_t reduce_traffic_bytes = 0;
+  /// What this rank has sent to other replicas: of gradients, 1-bit momenta and Muon's updates.
+  std::int64_t replica_traffic_bytes = 0;
   /// The units that this rank made ready before it needed them.
   std::int64_t prefetches = 0;
   /// Collectives on activations among teammates, and the sizes of their buffers.

@@ -1,7 +1,7 @@
 // Measures parts of the engine alone, on the ranks that it is started with. Rank 0 prints one JSON
 // object, of medians in seconds and of bytes.
 //
-// Usage: engine collectives|join|depth|steps|cuts|bubbles|experts
+// Usage: engine collectives|join|depth|steps|cuts|bubbles|experts|fp8|muon
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
@@ -178,6 +178,39 @@ Figures experts(const World& world) {
   return figures;
 }
 
+// The bytes of one gather of a block of the preset "tiny".
+Figures fp8(const World& world) {
+  Figures figures;
+  for (const std::string name : {"fp8", "bf16"}) {
+    transformer::Gpt2Block block(transformer::Gpt2Config{.n_embd = 128, .n_head = 4});
+    auto policy = lockstep::MixedPrecisionPolicy().param_dtype(at::kBFloat16);
+    if (name == "fp8") policy.fp8(lockstep::Fp8Options());
+    const auto sharded =
+        lockstep::fully_shard(*block, world, lockstep::ShardOptions().mixed_precision(policy));
+    const lockstep::UnshardScope gathered = sharded.unshard();
+    figures[name] = static_cast<double>(sharded.stats().gather_traffic_bytes);
+  }
+  return figures;
+}
+
+// Of the matrices of four blocks of width 512.
+Figures muon(const World& world) {
+  torch::nn::ModuleList blocks;
+  for (int i = 0; i < 4; ++i)
+    blocks->push_back(transformer::Gpt2Block(transformer::Gpt2Config{.n_embd = 512, .n_head = 8}));
+  const auto sharded =
+      lockstep::fully_shard(*blocks, world, lockstep::ShardOptions().units_named("*"));
+  std::vector<at::Tensor> matrices = sharded.parameters();
+  std::erase_if(matrices, [](const at::Tensor& each) { return each.dim() != 2; });
+  lockstep::Optimizer optimizer(sharded, {{matrices, std::make_unique<lockstep::MuonOptions>()}});
+  const auto step = [&] {
+    for (const at::Tensor& matrix : matrices) matrix.sin().sum().backward();
+    sharded.sync_gradients();
+    return seconds_of([&] { optimizer.step(); });
+  };
+  return alternate(world, 3, {{"step", step}});
+}
+
 double resident_bytes() {
   double pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
@@ -207,10 +240,12 @@ int main(int argc, char** argv) {
                                                                     {"steps", steps},
                                                                     {"cuts", cuts},
                                                                     {"bubbles", bubbles},
-                                                                    {"experts", experts}};
+                                                                    {"experts", experts},
+                                                                    {"fp8", fp8},
+                                                                    {"muon", muon}};
   const auto chosen = argc == 2 ? benchmarks.find(argv[1]) : benchmarks.end();
   if (chosen == benchmarks.end()) {
-    std::cerr << "Usage: engine collectives|join|depth|steps|cuts|bubbles|experts\n";
+    std::cerr << "Usage: engine collectives|join|depth|steps|cuts|bubbles|experts|fp8|muon\n";
     return 2;
   }
   const World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));

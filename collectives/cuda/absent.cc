@@ -8,6 +8,8 @@ Gpus find_gpus() { return {.why_none = "this build of Lockstep has no CUDA (see 
 
 std::string gpu_name(c10::Device /*device*/) { return {}; }
 
+int compute_capability(c10::Device /*device*/) { return 0; }
+
 std::vector<std::string> describe_cuda() { return {}; }
 
 bool is_capturing_cuda_graph() { return false; }

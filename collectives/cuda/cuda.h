@@ -30,6 +30,8 @@ struct Gpus {
 };
 Gpus find_gpus();
 std::string gpu_name(c10::Device device);
+// Ten times the major number, plus the minor.
+int compute_capability(c10::Device device);
 
 // For `lockstep doctor`: CUDA's and NCCL's versions, and then a line per GPU. Empty without CUDA.
 std::vector<std::string> describe_cuda();

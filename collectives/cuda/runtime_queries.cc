@@ -12,6 +12,15 @@
 #include "lockstep/collectives/cuda/diagnosis.h"
 
 namespace lockstep::internal {
+namespace {
+
+cudaDeviceProp properties_of(c10::Device device) {
+  cudaDeviceProp gpu{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&gpu, device.index()));
+  return gpu;
+}
+
+}  // namespace
 
 // c10::cuda::device_count() answers 0 whatever the reason. None of these calls makes a context.
 Gpus find_gpus() {
@@ -33,10 +42,11 @@ Gpus find_gpus() {
   return diagnose(report);
 }
 
-std::string gpu_name(c10::Device device) {
-  cudaDeviceProp gpu{};
-  C10_CUDA_CHECK(cudaGetDeviceProperties(&gpu, device.index()));
-  return gpu.name;
+std::string gpu_name(c10::Device device) { return properties_of(device).name; }
+
+int compute_capability(c10::Device device) {
+  const cudaDeviceProp gpu = properties_of(device);
+  return (10 * gpu.major) + gpu.minor;
 }
 
 std::vector<std::string> describe_cuda() {

@@ -67,7 +67,8 @@ RUN_FLAG(int, pipeline_parallel, 1,
          "Stages, each with some of the layers. --accumulate counts their micro-batches");
 RUN_FLAG(std::string, pipeline_schedule, "1f1b", "1f1b, gpipe, interleaved or zero_bubble");
 RUN_FLAG(std::string, precision, "auto",
-         "fp32, bf16 or fp16. auto is bf16 on GPUs that support it, and fp32 elsewhere");
+         "fp32, bf16, fp16, or fp8 for bf16 with the blocks' linear layers in FP8. auto is bf16 on "
+         "GPUs that support it, and fp32 elsewhere");
 RUN_FLAG(bool, recompute, false, "Run each block again in backward, to save activation memory");
 RUN_FLAG(bool, fused, true, "Use Lockstep's fused operators; false runs libtorch's plain ones");
 RUN_FLAG(std::string, offload, "none",
@@ -103,7 +104,11 @@ RUN_FLAG(int, accumulate, 1, "Micro-batches per step");
 RUN_FLAG(std::optional<std::int64_t>, steps, std::nullopt, "Stop after this many steps");
 RUN_FLAG(std::optional<int>, epochs, std::nullopt,
          "Stop after this many passes over the data. Without this or --steps, after one");
-RUN_FLAG(std::string, optimizer, "adamw", "adamw, or sgd without momentum");
+RUN_FLAG(std::string, optimizer, "adamw",
+         "adamw, sgd without momentum, muon on the blocks' matrices with adamw on the rest, or "
+         "onebit_adam");
+RUN_FLAG(std::optional<int>, onebit_after, std::nullopt,
+         "The steps of AdamW before onebit_adam compresses what --replicas exchange");
 RUN_FLAG(double, lr, 3e-4, "The learning rate after warm-up");
 RUN_FLAG(double, min_lr, 0, "Where the cosine schedule ends");
 RUN_FLAG(std::string, schedule, "constant", "constant or cosine");
@@ -240,7 +245,8 @@ ModelOptions model_options() {
       .precision = one_of<Precision>(FLAGS_precision, {{"auto", Precision::kAuto},
                                                        {"fp32", Precision::kFp32},
                                                        {"bf16", Precision::kBf16},
-                                                       {"fp16", Precision::kFp16}}),
+                                                       {"fp16", Precision::kFp16},
+                                                       {"fp8", Precision::kFp8}}),
       .recompute = absl::GetFlag(FLAGS_recompute),
       .fused = absl::GetFlag(FLAGS_fused),
       .lora = lora_options(),
@@ -259,9 +265,11 @@ ModelOptions model_options() {
 }
 
 OptimizerOptions optimizer_options() {
-  return {
-      .kind = one_of<OptimizerKind>(
-          FLAGS_optimizer, {{"adamw", OptimizerKind::kAdamW}, {"sgd", OptimizerKind::kSgd}}),
+  const OptimizerOptions options{
+      .kind = one_of<OptimizerKind>(FLAGS_optimizer, {{"adamw", OptimizerKind::kAdamW},
+                                                      {"sgd", OptimizerKind::kSgd},
+                                                      {"muon", OptimizerKind::kMuon},
+                                                      {"onebit_adam", OptimizerKind::kOneBitAdam}}),
       .lr = at_least(FLAGS_lr, 0),
       .min_lr = at_least(FLAGS_min_lr, 0),
       .schedule = one_of<ScheduleKind>(FLAGS_schedule, {{"constant", ScheduleKind::kConstant},
@@ -269,7 +277,13 @@ OptimizerOptions optimizer_options() {
       .warmup_steps = at_least(FLAGS_warmup_steps, 0),
       .beta2 = fraction(FLAGS_beta2),
       .weight_decay = at_least(FLAGS_weight_decay, 0),
+      .onebit_after = at_least(FLAGS_onebit_after, 1),
   };
+  if ((options.kind == OptimizerKind::kOneBitAdam) != options.onebit_after.has_value())
+    fail(
+        "--optimizer=onebit_adam and --onebit_after need each other. About 15% of the steps is "
+        "usual");
+  return options;
 }
 
 lockstep::InitOptions world_options() {

@@ -29,7 +29,13 @@ lockstep::ShardOptions shard_options(const Network& network, const ModelConfig& 
     sharding.pipeline(lockstep::PipelinePlan(network.layers).schedule(options.team.schedule));
   // Frozen weights may be narrower than float.
   if (dtype != at::kFloat || options.lora) {
-    sharding.mixed_precision(lockstep::MixedPrecisionPolicy().param_dtype(dtype));
+    auto policy = lockstep::MixedPrecisionPolicy().param_dtype(dtype);
+    // A router's rounding would change its choices.
+    if (options.precision == Precision::kFp8)
+      policy.fp8(lockstep::Fp8Options().filter([](const std::string& path) {
+        return Network::is_in_block(path) && !path.ends_with(".gate");
+      }));
+    sharding.mixed_precision(policy);
   }
   return sharding;
 }
@@ -55,6 +61,15 @@ LanguageModel::LanguageModel(const ModelConfig& config, const ModelOptions& opti
       sharded_(lockstep::fully_shard(*network_.module, world,
                                      shard_options(network_, config, options, dtype, world))) {
   if (options.team.stages > 1) pipeline_.emplace(sharded_);
+}
+
+std::vector<at::Tensor> LanguageModel::block_matrices() const {
+  std::vector<at::Tensor> matrices;
+  for (const auto& named : network_.module->named_parameters()) {
+    if (Network::is_in_block(named.key()) && named->dim() >= 2 && named->requires_grad())
+      matrices.push_back(named.value());
+  }
+  return matrices;
 }
 
 void LanguageModel::load_pretrained(const ModelConfig& config) {

@@ -28,6 +28,8 @@ class LanguageModel {
   std::int64_t parameter_count() const {
     return transformer::parameter_count(sharded_.parameters());
   }
+  /// Of the blocks, and trained.
+  std::vector<at::Tensor> block_matrices() const;
   /// Null without experts.
   RouterBalance* balance() const { return network_.head.balance.get(); }
   /// Collective. Loads the weights in `config.folder`, which may lack the adapters.

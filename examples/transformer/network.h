@@ -40,6 +40,9 @@ struct Network {
   static Network build(const ModelConfig& config, const ModelOptions& options, bool will_be_loaded,
                        const FrozenDtypes& frozen);
   static bool is_block(const std::string& path, const torch::nn::Module& module);
+  static bool is_in_block(const std::string& path) {
+    return path.starts_with("transformer.h.") || path.starts_with("model.layers.");
+  }
 
   std::shared_ptr<torch::nn::Module> module;
   /// To [batch, length, width], in the model's dtype.

@@ -2,10 +2,11 @@
 
 #include <torch/optim/sgd.h>
 
+#include <torch/optim/adamw.h>
+#include <set>
 #include <vector>
 
 #include "absl/strings/str_format.h"
-#include "lockstep/fsdp/optim/adamw.h"
 #include "lockstep/fsdp/optim/schedule.h"
 
 namespace transformer {
@@ -13,20 +14,27 @@ namespace {
 
 constexpr double kBeta1 = 0.9;
 
-template <typename TorchOptions>
-lockstep::Optimizer::ParamGroups decay_matrices_only(const lockstep::ShardedModel& model,
-                                                     TorchOptions options, double weight_decay) {
-  std::vector<at::Tensor> matrices;
-  std::vector<at::Tensor> vectors;
-  for (const at::Tensor& parameter : model.parameters()) {
-    if (parameter.requires_grad()) (parameter.dim() >= 2 ? matrices : vectors).push_back(parameter);
+using Groups = lockstep::Optimizer::ParamGroups;
+
+// Of the parameters that are trained, and in no group yet. Only matrices decay.
+template <typename Options>
+void add_the_rest(const LanguageModel& model, Options options, double weight_decay,
+                  Groups& groups) {
+  std::set<const c10::TensorImpl*> taken;
+  for (const auto& group : groups) {
+    for (const at::Tensor& parameter : group.params())
+      taken.insert(parameter.unsafeGetTensorImpl());
   }
-  lockstep::Optimizer::ParamGroups groups;
-  groups.emplace_back(matrices, std::make_unique<TorchOptions>(options.weight_decay(weight_decay)));
-  if (!vectors.empty()) {
-    groups.emplace_back(vectors, std::make_unique<TorchOptions>(options.weight_decay(0)));
+  for (const bool decays : {true, false}) {
+    std::vector<at::Tensor> members = model.sharded().parameters();
+    std::erase_if(members, [&](const at::Tensor& each) {
+      return !each.requires_grad() || (each.dim() >= 2) != decays ||
+             taken.contains(each.unsafeGetTensorImpl());
+    });
+    if (!members.empty())
+      groups.emplace_back(
+          members, std::make_unique<Options>(options.weight_decay(decays ? weight_decay : 0)));
   }
-  return groups;
 }
 
 }  // namespace
@@ -40,16 +48,28 @@ lockstep::Schedule make_schedule(const OptimizerOptions& options,
   return lockstep::cosine_schedule(options.warmup_steps, total_steps.value(), final_factor);
 }
 
-std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel& model,
+std::unique_ptr<lockstep::Optimizer> make_optimizer(const LanguageModel& model,
                                                     const OptimizerOptions& options) {
-  if (options.kind == OptimizerKind::kAdamW) {
-    const auto adamw = torch::optim::AdamWOptions(options.lr).betas({kBeta1, options.beta2});
-    return std::make_unique<lockstep::AdamW>(
-        model, decay_matrices_only(model, adamw, options.weight_decay), adamw);
+  const std::tuple betas(kBeta1, options.beta2);
+  Groups groups;
+  if (const std::vector<at::Tensor> matrices = model.block_matrices();
+      options.kind == OptimizerKind::kMuon && !matrices.empty()) {
+    groups.emplace_back(matrices, std::make_unique<lockstep::MuonOptions>(
+                                      lockstep::MuonOptions(options.lr)
+                                          .weight_decay(options.weight_decay)
+                                          .adjust_lr_fn(lockstep::MuonScaling::kMatchRmsAdamW)));
   }
-  const torch::optim::SGDOptions sgd(options.lr);
-  return std::make_unique<lockstep::Optimizer>(lockstep::Optimizer::wrap<torch::optim::SGD>(
-      model, decay_matrices_only(model, sgd, options.weight_decay), sgd));
+  if (options.kind == OptimizerKind::kSgd) {
+    add_the_rest(model, torch::optim::SGDOptions(options.lr), options.weight_decay, groups);
+  } else if (options.kind == OptimizerKind::kOneBitAdam) {
+    add_the_rest(model,
+                 lockstep::OneBitAdamOptions(options.lr, options.onebit_after.value()).betas(betas),
+                 options.weight_decay, groups);
+  } else {
+    add_the_rest(model, torch::optim::AdamWOptions(options.lr).betas(betas), options.weight_decay,
+                 groups);
+  }
+  return std::make_unique<lockstep::Optimizer>(model.sharded(), groups);
 }
 
 void reconcile(lockstep::Optimizer& optimizer, TrainOptions& options) {

@@ -4,13 +4,14 @@
 #include <memory>
 #include <optional>
 
+#include "lockstep/examples/transformer/language_model.h"
 #include "lockstep/examples/transformer/options.h"
 #include "lockstep/fsdp/optim/optimizer.h"
 
 namespace transformer {
 
 /// Collective.
-std::unique_ptr<lockstep::Optimizer> make_optimizer(const lockstep::ShardedModel& model,
+std::unique_ptr<lockstep::Optimizer> make_optimizer(const LanguageModel& model,
                                                     const OptimizerOptions& options);
 
 /// A cosine needs `total_steps`.

@@ -14,9 +14,9 @@
 
 namespace transformer {
 
-enum class OptimizerKind : std::uint8_t { kAdamW, kSgd };
+enum class OptimizerKind : std::uint8_t { kAdamW, kSgd, kMuon, kOneBitAdam };
 enum class ScheduleKind : std::uint8_t { kConstant, kCosine };
-enum class Precision : std::uint8_t { kAuto, kFp32, kBf16, kFp16 };
+enum class Precision : std::uint8_t { kAuto, kFp32, kBf16, kFp16, kFp8 };
 
 /// The ranks that work on one batch. Those of one stage are consecutive.
 struct TeamOptions {
@@ -53,6 +53,7 @@ struct OptimizerOptions {
   std::int64_t warmup_steps{};
   double beta2{};
   double weight_decay{};
+  std::optional<std::int64_t> onebit_after;
 };
 
 struct CheckpointOptions {

@@ -25,6 +25,7 @@ enum Column : std::uint8_t {
   kExposed,
   kStop,
   kAutosave,
+  kReplicaTraffic,
   kColumnCount
 };
 
@@ -59,6 +60,7 @@ at::Tensor gather_table(const lockstep::World& world, const RankReport& mine) {
   at::Tensor row = at::zeros({kColumnCount}, on_host);
   auto cells = row.accessor<double, 1>();
   cells[kPeakMemory] = static_cast<double>(peak_memory_bytes(device));
+  cells[kReplicaTraffic] = static_cast<double>(mine.replica_traffic_bytes);
   cells[kExposed] = mine.exposed_seconds;
   cells[kStop] = mine.asked_to_stop ? 1 : 0;
   cells[kAutosave] = mine.autosave_is_due ? 1 : 0;
@@ -104,6 +106,7 @@ StepReport PendingReport::read() const {
   report.seconds = end_.seconds_since(start_);
   if (balance_ != nullptr) report.routers = balance_->read(router_totals_);
   const auto rows = table_.accessor<double, 2>();
+  report.replica_traffic_bytes = static_cast<std::int64_t>(rows[0][kReplicaTraffic]);
   double loss_sum = 0;
   for (int rank = 0; rank < table_.size(0); ++rank) {
     const auto row = rows[rank];

@@ -41,6 +41,7 @@ struct RankReport {
   double exposed_seconds = 0;
   bool asked_to_stop = false;
   bool autosave_is_due = false;
+  std::int64_t replica_traffic_bytes = 0;
 };
 
 /// A step's report, on its way from all ranks. Making one does not wait for the device.

@@ -23,7 +23,7 @@ c10::ScalarType choose_dtype(Precision precision, const lockstep::World& world) 
     return world.device().is_cuda() && all_gpus_support_bf16(world) ? at::kBFloat16 : at::kFloat;
   }
   if (precision == Precision::kFp32) return at::kFloat;
-  return precision == Precision::kBf16 ? at::kBFloat16 : at::kHalf;
+  return precision == Precision::kFp16 ? at::kHalf : at::kBFloat16;
 }
 
 std::string_view name_of(c10::ScalarType dtype) {

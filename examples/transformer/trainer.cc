@@ -70,7 +70,7 @@ class Trainer : public lockstep::Joinable {
         model_(inputs_.config, options.model_options, dtype_, world,
                /*will_be_loaded=*/resume_point || inputs_.config.folder,
                find_frozen_dtypes(world, options, inputs_.config, resume_point)),
-        optimizer_(make_optimizer(model_.sharded(), options.optimizer)),
+        optimizer_(make_optimizer(model_, options.optimizer)),
         scaler_(make_scaler(dtype_, options.batch_size * inputs_.seq_len, world)),
         checkpoints_(options_, inputs_, output_, model_, *optimizer_, scaler_,
                      [this] {
@@ -217,10 +217,11 @@ class Trainer : public lockstep::Joinable {
     ++step_;
     batches_in_pass_ += options_.accumulate;
     publish_report();
-    pending_report_.emplace(world_, step_, step_start_,
-                            RankReport{local, profiler_.poll_exposed_time().count(),
-                                       is_asked_to_stop(), autosave_is_due()},
-                            model_.balance());
+    pending_report_.emplace(
+        world_, step_, step_start_,
+        RankReport{local, profiler_.poll_exposed_time().count(), is_asked_to_stop(),
+                   autosave_is_due(), take_replica_traffic()},
+        model_.balance());
     step_start_ = pending_report_->end();
     // A GPU's report is read only once the next step has been launched, so that the GPU never runs
     // dry. But nothing is saved, evaluated or left before its loss has been seen.
@@ -237,6 +238,11 @@ class Trainer : public lockstep::Joinable {
       restart_clocks();
     }
     if (evaluates && !is_stopping_) evaluate();
+  }
+
+  std::int64_t take_replica_traffic() {
+    const std::int64_t total = model_.sharded().stats().replica_traffic_bytes;
+    return total - std::exchange(reported_traffic_, total);
   }
 
   // All ranks read each report at the same step, and so stop together.
@@ -334,11 +340,12 @@ class Trainer : public lockstep::Joinable {
 
   void describe_run() {
     const bool sharded = options_.model_options.strategy != lockstep::Strategy::kDdp;
-    note(absl::StrFormat("%s: %.1fM parameters in %s, %s over %d %s on %s", options_.model,
-                         static_cast<double>(model_.parameter_count()) / 1e6, name_of(dtype_),
-                         sharded ? "sharded" : "replicated", world_.size(),
-                         world_.size() == 1 ? "rank" : "ranks",
-                         c10::DeviceTypeName(world_.device().type())));
+    note(absl::StrFormat(
+        "%s: %.1fM parameters in %s, %s over %d %s on %s", options_.model,
+        static_cast<double>(model_.parameter_count()) / 1e6,
+        options_.model_options.precision == Precision::kFp8 ? "bf16 and FP8" : name_of(dtype_),
+        sharded ? "sharded" : "replicated", world_.size(), world_.size() == 1 ? "rank" : "ranks",
+        c10::DeviceTypeName(world_.device().type())));
     if (team_size() > 1) {
       const TeamOptions& team = options_.model_options.team;
       note(absl::StrFormat("teams of %d ranks: pipeline %d x context %d x tensor %d", team.size(),
@@ -382,6 +389,7 @@ class Trainer : public lockstep::Joinable {
   std::optional<std::int64_t> last_step_;
   std::int64_t step_ = 0;
   std::int64_t batches_in_pass_ = 0;  // That each rank has trained, unless it ran out.
+  std::int64_t reported_traffic_ = 0;
   bool is_stopping_ = false;
   bool autosaves_ = false;  // After this step.
   std::chrono::steady_clock::time_point saved_at_;

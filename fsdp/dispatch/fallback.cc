@@ -12,6 +12,7 @@
 #include <vector>
 
 #include <algorithm>
+#include "absl/base/no_destructor.h"
 #include "lockstep/fsdp/cuts/cut_tensor.h"
 #include "lockstep/fsdp/cuts/moves.h"
 #include "lockstep/fsdp/cuts/rules/run_operator.h"
@@ -20,6 +21,7 @@
 #include "lockstep/fsdp/dispatch/casts.h"
 #include "lockstep/fsdp/dispatch/cut_parameters.h"
 #include "lockstep/fsdp/dispatch/embedding_shortcut.h"
+#include "lockstep/fsdp/dispatch/fp8_product.h"
 #include "lockstep/fsdp/dispatch/late_product.h"
 #include "lockstep/fsdp/dispatch/other_stages.h"
 #include "lockstep/fsdp/dispatch/parameter_write.h"
@@ -61,8 +63,9 @@ struct Call {
 };
 
 // That of the first parameter that the operator is given.
-MixedPrecisionPolicy policy_of(const Pins& pins) {
-  if (pins.groups().empty()) return {};
+const MixedPrecisionPolicy& policy_of(const Pins& pins) {
+  static const absl::NoDestructor<MixedPrecisionPolicy> none;
+  if (pins.groups().empty()) return *none;
   const auto& [model, units] = pins.groups().front();
   return model->settings.units[units.front()].precision;
 }
@@ -91,6 +94,8 @@ void gather_and_run(const Call& call, const OperatorTraits& traits) {
     } else if (traits.kind == Kind::kRecurrent) {
       const NoPackingAdvice quiet;
       call.run();
+    } else if (const at::Tensor result = run_in_fp8(traits, arguments); result.defined()) {
+      call.answer(result);
     } else {
       call.run();
     }

@@ -62,6 +62,7 @@ InitialValues::InitialValues(ModelContext& context, const std::weak_ptr<PagedMod
     Flat& flat = context.layout.flats[index];
     flat.storage = c10::make_intrusive<PagedStorage>(model, index, flat.bytes(flat.compute_dtype),
                                                      context.runtime.device());
+    flat.storage->fp8 = flat.fp8;
     for (const int member : flat.parameters) {
       Parameter& parameter = context.layout.parameters[member];
       origins_[member].lineage = lineage_of(parameter.tensor);

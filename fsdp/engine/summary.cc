@@ -25,7 +25,7 @@ std::int64_t elements_of(const Layout& layout, const Flat& flat) {
 
 std::string row_of(const Layout& layout, const Flat& flat) {
   return absl::StrFormat("%12d  %-8s  %-8s  %-8s  %14d  %14d", elements_of(layout, flat),
-                         c10::toString(flat.compute_dtype),
+                         flat.fp8 ? "FP8" : c10::toString(flat.compute_dtype),
                          flat.trainable ? c10::toString(flat.reduce_dtype) : "frozen",
                          c10::toString(flat.master_dtype), flat.bytes(flat.compute_dtype),
                          flat.shard.bytes() + flat.rounded_shard.bytes());

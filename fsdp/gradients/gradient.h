@@ -13,7 +13,8 @@ struct Gradient {
   int parameter;
   Slab sum;
   double scale;
-  at::Tensor factor;  // A double scalar, or undefined for 1.
+  at::Tensor factor;             // A double scalar, or undefined for 1.
+  bool is_replicas_own = false;  // The gradient is then the mean of all replicas' such.
 };
 
 // Calls `visit` with each run of gradients that share a factor, which is usually all of them.

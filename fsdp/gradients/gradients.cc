@@ -57,7 +57,7 @@ std::vector<Ledger::Share> Gradients::complete(const Attendance& attendance) {
   const std::size_t ledger_size = totals.size() - flats;
   for (int flat = flats - 1; flat >= 0; --flat) {
     if (totals[ledger_size + flat] > 0) reducer_.reduce(flat, Reducer::Reach::kEveryRank);
-    reducer_.sum_replicas(flat);
+    if (!context_.is_summed_apart(flat)) reducer_.sum_replicas(flat);
   }
   reducer_.await();
 
@@ -74,10 +74,21 @@ std::vector<Gradient> Gradients::of(const std::vector<int>& parameters,
   std::vector<Gradient> found;
   for (const int parameter : parameters) {
     if (const std::optional<double> scale = shares[parameter].scale) {
-      found.push_back(sums_.gradient(parameter, *scale));
+      const bool is_own =
+          sums_.covers(context_.layout.parameters[parameter].flat) == Sums::Covers::kThisReplica;
+      found.push_back(
+          sums_.gradient(parameter, *scale * (is_own ? context_.replica_group.size() : 1)));
+      found.back().is_replicas_own = is_own;
     }
   }
   return found;
+}
+
+std::vector<Gradient> Gradients::of_all_replicas(const Attendance& attendance, int parameter) {
+  const std::vector<Ledger::Share> shares = complete(attendance);
+  reducer_.sum_replicas(context_.layout.parameters[parameter].flat);
+  reducer_.await();
+  return of({parameter}, shares);
 }
 
 at::Tensor Gradients::clip(const Attendance& attendance, const std::vector<int>& parameters,
@@ -122,7 +133,7 @@ at::Tensor Gradients::unscale(const Attendance& attendance, const std::vector<in
 }
 
 at::Tensor Gradients::whole(const Attendance& attendance, int parameter) {
-  const std::vector<Gradient> found = of({parameter}, complete(attendance));
+  const std::vector<Gradient> found = of_all_replicas(attendance, parameter);
   if (found.empty()) return {};
   at::Tensor values = assemble(context_, parameter, found[0].sum);
   values.mul_(found[0].scale);
@@ -131,7 +142,7 @@ at::Tensor Gradients::whole(const Attendance& attendance, int parameter) {
 }
 
 void Gradients::replace(const Attendance& attendance, int parameter, const at::Tensor& values) {
-  const Gradient gradient = of({parameter}, complete(attendance)).at(0);
+  const Gradient gradient = of_all_replicas(attendance, parameter).at(0);
   const Layout& layout = context_.layout;
   const Parameter& shapes = layout.parameters[parameter];
   const Transfer transfer{
@@ -200,12 +211,21 @@ at::Tensor Gradients::total(const char* label, std::span<const Gradient> gradien
   return sum.to(context_.runtime.device());
 }
 
-// Replicas hold the same sums, so they need not be asked.
 void Gradients::combine_over_copy(const char* label, const at::Tensor& values, ReduceOp op) {
-  context_.runtime.communicate(label, values,
-                               [&group = context_.copy_group, values, op](Stream stream) {
-                                 group.all_reduce(stream, values.view(-1), op);
-                               });
+  const auto combine_over = [&](Transport& group) {
+    context_.runtime.communicate(label, values, [&group, values, op](Stream stream) {
+      group.all_reduce(stream, values.view(-1), op);
+    });
+  };
+  combine_over(context_.copy_group);
+  // Replicas usually hold the same sums. If not, the mean of their powers bounds that of their
+  // mean.
+  if (std::ranges::none_of(all_indices(context_.layout.flat_count()),
+                           [&](int flat) { return context_.is_summed_apart(flat); }))
+    return;
+  combine_over(context_.replica_group);
+  context_.count_replica_traffic(values.element_size());
+  if (op == ReduceOp::kSum) values.div_(context_.replica_group.size());
 }
 
 void Gradients::scale(std::span<const Gradient> gradients, const at::Tensor& factor,

@@ -95,6 +95,7 @@ void Reducer::serve(int flat, Reach reach) {
 void Reducer::sum_replicas(int flat) {
   if (sums_.covers(flat) != Covers::kThisReplica) return;
   const Slab& sum = sums_.open_to_replicas(flat);
+  context_.count_replica_traffic(sum.bytes());
   const auto all_reduce = [&replicas = context_.replica_group](const at::Tensor& values) {
     return [&replicas, values] { replicas.all_reduce(Stream::kReduce, values, ReduceOp::kSum); };
   };
@@ -163,11 +164,16 @@ void Reducer::count(int index) {
 void Reducer::launch(int index, const at::Tensor& whole, Reach reach) {
   const Flat& flat = context_.layout.flats[index];
   const Covers before = sums_.covers(index);
+  if (context_.is_summed_apart(index)) reach = Reach::kThisReplica;
   // If the sum already has gradients that other replicas lack, these join them, and the all-reduce
   // of the whole sum comes afterwards.
   const bool sums_replicas = reach == Reach::kEveryRank && before != Covers::kThisReplica;
   const Slab& sum = sums_.open(index, sums_replicas ? Covers::kEveryRank : Covers::kThisReplica);
   count(index);
+  if (sums_replicas)
+    context_.count_replica_traffic(
+        flat.owned.size() * static_cast<std::int64_t>(c10::elementSize(
+                                sums_in_float(context_, flat) ? at::kFloat : flat.reduce_dtype)));
   // That later all-reduce would count what every replica has already once per replica. So the first
   // replica keeps it, and the others start again from these gradients.
   const bool forgets =

@@ -70,7 +70,7 @@ Flat flat_for(const at::Tensor& tensor, int unit, const MixedPrecisionPolicy& po
 
 bool can_share(const Flat& a, const Flat& b) {
   return a.compute_dtype == b.compute_dtype && a.master_dtype == b.master_dtype &&
-         a.reduce_dtype == b.reduce_dtype && a.trainable == b.trainable;
+         a.reduce_dtype == b.reduce_dtype && a.trainable == b.trainable && a.fp8 == b.fp8;
 }
 
 }  // namespace
@@ -185,6 +185,7 @@ void Layout::add_to_unit(const NamedTensor& parameter, const MixedPrecisionPolic
   Unit& unit = units.back();
   Flat wanted = flat_for(parameter.tensor, unit_count() - 1, policy);
   wanted.tier = settings.tiers.shards;
+  wanted.fp8 = settings.fp8_of(parameter.tensor);
   // Replicas sum where they send, and a sum in fp16 overflows.
   if (wanted.reduce_dtype == at::kHalf &&
       (settings.replicate.size() > 1 || unit.stages.size() > 1) &&

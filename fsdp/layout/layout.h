@@ -78,7 +78,8 @@ struct Flat {
   Tier tier{};                     // Of the shard and its gradient.
   std::int64_t numel = 0;          // With padding.
   std::vector<int> parameters{};
-  Range owned{};  // Empty if it is on other stages.
+  Range owned{};                    // Empty if it is on other stages.
+  std::optional<Fp8Scaling> fp8{};  // Of its weights' products.
 
   Slab shard{};
   Slab rounded_shard{};  // The shard in compute_dtype, if keeps_rounded_shard().

@@ -93,6 +93,18 @@ struct ModelContext {
   // They have the flat between them.
   Transport& shard_group(int flat) const { return *shard_groups[layout.flats[flat].unit]; }
 
+  // Whether a flat's gradients are summed only within each replica. Stages must sum what is tied.
+  bool is_summed_apart(int flat) const {
+    const Flat& shape = layout.flats[flat];
+    return replica_group.size() > 1 && layout.units[shape.unit].stages.size() == 1 &&
+           std::ranges::all_of(shape.parameters,
+                               [&](int parameter) { return keeps_replicas_apart[parameter]; });
+  }
+  // For an all-reduce over the replicas, or two exchanges that do the same.
+  void count_replica_traffic(std::int64_t bytes) {
+    counters.replica_traffic_bytes += 2 * bytes * (replica_group.size() - 1) / replica_group.size();
+  }
+
   // A request about `subject`, which belongs to `unit`. Forward comes before backward, then the
   // earlier model, then the unit that is reached first.
   Request request(Action action, int subject, int unit, Direction direction) const {
@@ -135,6 +147,9 @@ struct ModelContext {
   std::shared_ptr<Offloader> offloader;  // Streams' tasks share it.
   ParticipantId id = 0;
   ShardStats counters;
+  // By parameter, and the same on all ranks: whether its optimizer wants each replica's gradient
+  // apart.
+  std::vector<bool> keeps_replicas_apart = std::vector<bool>(layout.parameters.size());
   bool awaits_load = false;
 };
 

@@ -204,6 +204,12 @@ Settings::Settings(const ShardOptions& chosen, const UnitPlan& plan, const World
                             ranks_along(rank, {shard}), rank));
     if (unit.is_spread) units.back().reshard_ranks.clear();
   }
+  fp8 = plan_fp8(plan, *this, world.device());
+}
+
+std::optional<Fp8Scaling> Settings::fp8_of(const at::Tensor& parameter) const {
+  const auto found = fp8.find(parameter.unsafeGetTensorImpl());
+  return found == fp8.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<Cut> Settings::cut_of(const at::Tensor& parameter) const {
@@ -226,6 +232,9 @@ std::vector<std::string> Settings::describe(const UnitPlan& plan) const {
                                  name_of(units[i].precision.reduce_dtype()),
                                  " and reshard_group_size ", units[i].reshard_ranks.size()));
     for (const NamedTensor& parameter : plan.units[i].parameters) {
+      if (const auto scaling = fp8_of(parameter.tensor))
+        lines.push_back(absl::StrCat("'", parameter.name, "' in FP8, scaled per ",
+                                     scaling == Fp8Scaling::kPerRow ? "row" : "tensor"));
       if (const auto cut = cut_of(parameter.tensor)) {
         lines.push_back(absl::StrCat(
             "'", parameter.name, "' cut along dimension ", cut->dimension, " in ", cut->groups,

@@ -6,6 +6,7 @@
 #include <optional>
 #include "lockstep/collectives/axis.h"
 #include "lockstep/fsdp/layout/cut_plan.h"
+#include "lockstep/fsdp/layout/fp8_plan.h"
 #include "lockstep/fsdp/layout/unit_plan.h"
 #include "lockstep/fsdp/shard_options.h"
 #include "lockstep/offload/offloader.h"
@@ -31,6 +32,7 @@ struct Settings {
   std::string describe_strategy() const;
 
   std::optional<Cut> cut_of(const at::Tensor& parameter) const;
+  std::optional<Fp8Scaling> fp8_of(const at::Tensor& parameter) const;
   int stage() const { return pipeline.coordinate(rank); }
   // Those whose gradients are summed. Along the context, each rank counts as a team.
   int team_count() const { return replicate.size() * shard.size(); }
@@ -54,6 +56,7 @@ struct Settings {
   Cuts cuts;
   bool is_sequence_parallel = false;
   std::vector<UnitSettings> units;
+  Fp8Weights fp8;
   std::optional<std::int64_t> gather_budget_bytes;
   CustomCollective all_gather;
   CustomCollective reduce_scatter;

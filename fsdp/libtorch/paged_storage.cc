@@ -74,6 +74,7 @@ c10::intrusive_ptr<PagedStorage> PagedStorage::hand_over(std::int64_t begin, std
   if (this != &first) set_throws_on_access(*this, true);
   auto next = c10::make_intrusive<PagedStorage>(model_, flat_, nbytes(), device());
   next->set_data_ptr_noswap(at::DataPtr(first.memory_, device()));
+  next->fp8 = fp8;
   set_throws_on_access(*next, !first.is_open_);
   return first.followers_[begin] = next;
 }

@@ -9,6 +9,7 @@
 #include <map>
 #include <optional>
 #include <vector>
+#include "lockstep/fsdp/fp8_options.h"
 #include "lockstep/fsdp/libtorch/unobserved.h"
 
 namespace lockstep::internal {
@@ -57,6 +58,8 @@ class PagedStorage final : public c10::StorageImpl {
                                              PagedStorage& first);
   bool is_outdated(const at::Tensor& tensor) const;
 
+  // Set if products with its tensors are in FP8.
+  std::optional<Fp8Scaling> fp8;
   // The tensor that set_data was last given for the parameter that this storage was made for.
   std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> donor;
 
@@ -69,5 +72,9 @@ class PagedStorage final : public c10::StorageImpl {
   std::map<std::int64_t, std::int64_t> outdated_;                       // Ends, by beginning.
   std::map<std::int64_t, c10::intrusive_ptr<PagedStorage>> followers_;  // By beginning.
 };
+
+inline std::optional<Fp8Scaling> fp8_scaling_of(const at::Tensor& tensor) {
+  return is_paged(tensor) ? PagedStorage::of(tensor).fp8 : std::nullopt;
+}
 
 }  // namespace lockstep::internal

@@ -1,6 +1,8 @@
 #include "lockstep/fsdp/libtorch/split_product.h"
 
+#include "lockstep/fsdp/libtorch/paged_storage.h"
 #include "lockstep/fsdp/libtorch/saved_tensors.h"
+#include "lockstep/operators/fp8_linear.h"
 
 namespace lockstep::internal {
 namespace {
@@ -23,6 +25,8 @@ at::Tensor product_for_input(const at::Tensor& input, const at::Tensor& weight) 
 
 at::Tensor weight_gradient(const at::Tensor& input, const at::Tensor& weight,
                            const at::Tensor& gradient) {
+  if (const auto scaling = fp8_scaling_of(weight); scaling && suits_fp8(input, weight))
+    return fp8_weight_gradient(input, weight, gradient, scaling == Fp8Scaling::kPerRow);
   const at::ScalarType dtype = narrower_of(weight, gradient);
   const at::Tensor rows = input.reshape({-1, input.size(-1)}).to(dtype);
   const at::Tensor to_rows = gradient.reshape({-1, gradient.size(-1)}).to(dtype);

@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/error.h"
+#include "lockstep/fsdp/optim/rule_options.h"
 
 namespace lockstep::internal {
 namespace {
@@ -23,7 +24,7 @@ void visit_adam(Options& options, const Visit& visit) {
   visit("beta2", std::get<1>(options.betas()));
   visit("eps", options.eps());
   visit("weight_decay", options.weight_decay());
-  visit("amsgrad", options.amsgrad());
+  if constexpr (requires { options.amsgrad(); }) visit("amsgrad", options.amsgrad());
 }
 
 // Calls visit(name, field) for each option, which it may change. Checkpoints store the names.
@@ -51,6 +52,21 @@ void visit_fields(optim::OptimizerOptions& options, const Visit& visit) {
     visit("lr_decay", adagrad->lr_decay());
     visit("weight_decay", adagrad->weight_decay());
     visit("eps", adagrad->eps());
+  } else if (auto* muon = dynamic_cast<MuonOptions*>(&options)) {
+    visit("weight_decay", muon->weight_decay());
+    visit("momentum", muon->momentum());
+    visit("nesterov", muon->nesterov());
+    visit("ns_a", std::get<0>(muon->ns_coefficients()));
+    visit("ns_b", std::get<1>(muon->ns_coefficients()));
+    visit("ns_c", std::get<2>(muon->ns_coefficients()));
+    visit("eps", muon->eps());
+    visit("ns_steps", muon->ns_steps());
+    bool matches = muon->adjust_lr_fn() == MuonScaling::kMatchRmsAdamW;
+    visit("match_rms_adamw", matches);
+    muon->adjust_lr_fn(matches ? MuonScaling::kMatchRmsAdamW : MuonScaling::kOriginal);
+  } else if (auto* one_bit = dynamic_cast<OneBitAdamOptions*>(&options)) {
+    visit_adam(*one_bit, visit);
+    visit("compress_after", one_bit->compress_after());
   }
 }
 
@@ -90,6 +106,8 @@ std::string optimizer_kind(const optim::OptimizerOptions& options) {
   if (dynamic_cast<const optim::SGDOptions*>(&options) != nullptr) return "SGD";
   if (dynamic_cast<const optim::RMSpropOptions*>(&options) != nullptr) return "RMSprop";
   if (dynamic_cast<const optim::AdagradOptions*>(&options) != nullptr) return "Adagrad";
+  if (dynamic_cast<const MuonOptions*>(&options) != nullptr) return "Muon";
+  if (dynamic_cast<const OneBitAdamOptions*>(&options) != nullptr) return "1-bit Adam";
   return "custom";
 }
 

@@ -1,6 +1,9 @@
 #include "lockstep/fsdp/optim/optimizer.h"
 
+#include <torch/optim/adamw.h>
+
 #include "lockstep/fsdp/model_access.h"
+#include "lockstep/fsdp/optim/mixed_rule.h"
 #include "lockstep/fsdp/optim/owner_rule.h"
 #include "lockstep/fsdp/optim/sharded_optimizer.h"
 #include "lockstep/fsdp/optim/slice_rules.h"
@@ -44,6 +47,11 @@ Optimizer::Optimizer(const ShardedModel& model, const ParamGroups& groups,
     : Optimizer(
           model, groups, std::move(defaults), type.options,
           [&](internal::ModelState& state) { return rule_for(state, type, scope); }, site) {}
+
+Optimizer::Optimizer(const ShardedModel& model, const ParamGroups& groups, CallSite site)
+    : Optimizer(model, groups, std::make_unique<torch::optim::AdamWOptions>(),
+                internal::OptionsType::of<torch::optim::AdamWOptions>(), internal::make_mixed_rule,
+                site) {}
 
 Optimizer::Optimizer(Optimizer&& other) noexcept
     : torch::optim::Optimizer(static_cast<torch::optim::Optimizer&&>(other)),

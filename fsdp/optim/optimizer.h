@@ -11,6 +11,7 @@
 
 #include <optional>
 #include "lockstep/collectives/call_site.h"
+#include "lockstep/fsdp/optim/rule_options.h"
 #include "lockstep/fsdp/optim/schedule.h"
 #include "lockstep/fsdp/optim/wrapped_type.h"
 #include "lockstep/fsdp/sharded_model.h"
@@ -44,6 +45,13 @@ enum class UpdateScope : std::uint8_t {
 class Optimizer : public torch::optim::Optimizer {
  public:
   using ParamGroups = std::vector<torch::optim::OptimizerParamGroup>;
+
+  /// Collective, over all ranks: none may have joined. The type of each group's options is its
+  /// rule:
+  /// MuonOptions, OneBitAdamOptions, or those of libtorch's AdamW, SGD, Adam, RMSprop or Adagrad. A
+  /// group with none takes AdamW's defaults. All share one step and one schedule.
+  Optimizer(const ShardedModel& model, const ParamGroups& groups,
+            CallSite site = CallSite::current());
 
   /// Collective, over all ranks: none may have joined. Runs any torch::optim optimizer that can be
   /// built from groups and options: `wrap<torch::optim::SGD>(model, options)`. By default, the

@@ -38,11 +38,14 @@ void ShardedOptimizer::start(const Groups& groups, CallSite site) {
   const std::vector<UpdateRule::NewGroup> added = check_new(groups);
   std::vector<std::vector<int>> members;
   std::vector<std::size_t> sizes;
-  for (const UpdateRule::NewGroup& group : added)
+  std::vector<std::string> kinds;
+  for (const UpdateRule::NewGroup& group : added) {
     sizes.push_back(members.emplace_back(group.parameters).size());
+    kinds.push_back(optimizer_kind(*group.options));
+  }
   if (std::ranges::count(sizes, 0) == std::ssize(sizes))
     throw Error("the optimizer was given no parameters");
-  const Meeting creation{.arguments = encode(context().id, rule_->describe(), members),
+  const Meeting creation{.arguments = encode(context().id, rule_->describe(), members, kinds),
                          .description = absl::StrCat(
                              "a new optimizer (", rule_->describe(), ") for model #", context().id,
                              ", with groups of ", absl::StrJoin(sizes, ", "), " parameters"),
@@ -67,7 +70,7 @@ void ShardedOptimizer::add_group(const optim::OptimizerParamGroup& group, CallSi
       Meeting::of(id_, kAddGroup,
                   absl::StrCat("add_param_group(", parameters.size(), " parameters, ",
                                describe_options(*options), ") on optimizer #", id_),
-                  parameters, encode_options(*options, are_complete));
+                  optimizer_kind(*options), parameters, encode_options(*options, are_complete));
   std::exception_ptr error;
   engine_->runtime().sequencer().meet(meeting, site, [&](const Attendance& /*attendance*/) {
     error = recoverable([&] { add(added); });
@@ -127,7 +130,9 @@ std::string ShardedOptimizer::own_options(std::size_t group) const {
 void ShardedOptimizer::attend(const Meeting& meeting, const Attendance& attendance) {
   WireReader arguments(meeting.arguments);
   if (meeting.kind == kAddGroup) {
-    const UpdateRule::NewGroup group{defaults_->clone(), arguments.next<std::vector<int>>()};
+    auto blank = rule_->blank_options(arguments.next<std::string>());
+    const UpdateRule::NewGroup group{blank ? std::move(blank) : defaults_->clone(),
+                                     arguments.next<std::vector<int>>()};
     adopt_options(*group.options, arguments.next<std::string>());
     recoverable([&] { add({&group, 1}); });  // A failure is for the active ranks to handle.
     return;
@@ -155,6 +160,7 @@ std::vector<UpdateRule::NewGroup> ShardedOptimizer::check_new(
     rule_->check_options(*added.options);
     for (const at::Tensor& tensor : group.params())
       all.push_back(added.parameters.emplace_back(layout.index_of(tensor, "the optimizer")));
+    rule_->check_parameters(added);
   }
   std::ranges::sort(all);
   if (const auto twice = std::ranges::adjacent_find(all); twice != all.end()) {
@@ -179,6 +185,7 @@ void ShardedOptimizer::add(std::span<const UpdateRule::NewGroup> groups) {
   }
   std::ranges::sort(parameters_);
   reserve_state(first);
+  choose_how_replicas_sum();
 }
 
 void ShardedOptimizer::reserve_state(std::size_t first_group) {
@@ -241,7 +248,8 @@ void ShardedOptimizer::refuse_opaque_options(const char* receiver) const {
 
 void ShardedOptimizer::update(const Attendance& attendance, double schedule_factor,
                               bool had_closure) {
-  UpdateRule::Step step{.had_closure = had_closure};
+  choose_how_replicas_sum();
+  UpdateRule::Step step{.had_closure = had_closure, .count = step_count_};
   for (std::size_t i = 0; i < known_.size(); ++i) {
     optim::OptimizerOptions& options = (*groups_)[i].options();
     known_[i].stepped_options = opaque_memory_of(options, options_type_);
@@ -259,6 +267,15 @@ void ShardedOptimizer::update(const Attendance& attendance, double schedule_fact
   };
   if (engine_->step(attendance, parameters_, {rule_->rounds(), rule_->changes_all()}, apply_rule))
     ++step_count_;
+  choose_how_replicas_sum();
+}
+
+void ShardedOptimizer::choose_how_replicas_sum() const {
+  for (std::size_t i = 0; i < known_.size(); ++i) {
+    const bool is_apart = rule_->takes_replicas_apart((*groups_)[i].options(), step_count_);
+    for (const int parameter : known_[i].parameters)
+      context().keeps_replicas_apart[parameter] = is_apart;
+  }
 }
 
 }  // namespace lockstep::internal

@@ -55,6 +55,8 @@ class ShardedOptimizer final : public Participant {
   Groups& groups() const { return *groups_; }
   void set_step_count(std::int64_t count) { step_count_ = count; }
   UpdateRule& rule() const { return *rule_; }
+  // All ranks call it together, once the count or the options have changed.
+  void choose_how_replicas_sum() const;
   // See read_own_options. Throws if they have changed and cannot be read.
   std::string own_options(std::size_t group) const;
 

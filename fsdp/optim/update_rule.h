@@ -38,12 +38,15 @@ class UpdateRule {
   struct Step {
     std::vector<Group> groups{};
     bool had_closure = false;  // Which has been called.
+    std::int64_t count = 0;    // Of the steps before.
   };
 
   // What is kept for one parameter between steps, under libtorch's names. Empty until its first.
   struct State {
     std::optional<std::int64_t> step{};
     std::map<std::string, Slab> moments{};  // Each like the elements that this rank steps.
+    // Likewise, if defined, but each replica has its own. It is of use only with the same shards.
+    Slab residual{};
   };
 
   // An optimizer on this rank that saves its own state.
@@ -60,12 +63,27 @@ class UpdateRule {
   virtual std::string describe() const = 0;
   // Throws if a group cannot have them.
   virtual void check_options(const torch::optim::OptimizerOptions& /*options*/) const {}
+  // Throws if it cannot step one of the parameters.
+  virtual void check_parameters(const NewGroup& /*group*/) const {}
+  // Options of an optimizer_kind() that a joined rank can fill in, if they are not like the
+  // defaults.
+  virtual std::unique_ptr<torch::optim::OptimizerOptions> blank_options(
+      const std::string& /*kind*/) const {
+    return nullptr;
+  }
   // Collective, within recoverable().
   virtual void add_groups(std::span<const NewGroup> groups) = 0;
   // How many slabs a step would allocate for each parameter of a group.
   virtual int moment_count(std::size_t /*group*/,
                            const torch::optim::OptimizerOptions& /*options*/) {
     return 0;
+  }
+
+  // Whether, after that many steps, it takes a group's gradients before replicas have added them
+  // up.
+  virtual bool takes_replicas_apart(const torch::optim::OptimizerOptions& /*options*/,
+                                    std::int64_t /*steps*/) const {
+    return false;
   }
 
   // Whether update() also writes each `rounded`. Otherwise that takes a pass of its own.

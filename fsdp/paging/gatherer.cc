@@ -22,6 +22,9 @@ Gatherer::Gatherer(ModelContext& context)
     : context_(context), resharded_(context.layout.flats.size()) {
   for (int index = 0; index < context.layout.flat_count(); ++index) {
     const Flat& flat = context.layout.flats[index];
+    if (flat.fp8 == Fp8Scaling::kPerTensor && communicates(flat.unit) &&
+        !context.settings.all_gather)
+      in_fp8_.try_emplace(index, context.layout, flat, context.runtime.device());
     const std::vector<int>& ranks = context.settings.units[flat.unit].reshard_ranks;
     if (ranks.empty() || !context.layout.units[flat.unit].is_here) continue;
     Transport& group = context.runtime.group(ranks);
@@ -57,21 +60,26 @@ at::Tensor Gatherer::launch(int index) {
   // A transport may fill this rank's part in the pass that sends it.
   const bool sends_source =
       filler == Stream::kGather && !custom && source.dtype() == flat.compute_dtype;
-  streams.run(Stream::kGather, "gather", uses,
-              [&group, whole, small, source, sends_source, fill, filler, custom] {
-                if (sends_source) {
-                  group.all_gather_from(Stream::kGather, whole, source.memory());
-                } else {
-                  if (filler == Stream::kGather) fill();
-                  gather(group, whole, custom);
-                }
-                if (small.group != nullptr && !small.valid) {
-                  small.part.copy_(small.group->part(whole, small.group->rank()));
-                }
-              });
+  const auto fp8 = in_fp8_.contains(index) ? std::optional(in_fp8_.at(index)) : std::nullopt;
+  const bool measures = fp8 && measured_.insert(index).second;
+  streams.run(
+      Stream::kGather, "gather", uses,
+      [&group, whole, mine, small, source, sends_source, fill, filler, custom, fp8, measures] {
+        if (filler == Stream::kGather && !sends_source) fill();
+        if (fp8) {
+          fp8->run(group, whole, sends_source ? source.memory() : mine, measures);
+        } else if (sends_source) {
+          group.all_gather_from(Stream::kGather, whole, source.memory());
+        } else {
+          gather(group, whole, custom);
+        }
+        if (small.group != nullptr && !small.valid) {
+          small.part.copy_(small.group->part(whole, small.group->rank()));
+        }
+      });
   if (communicates(flat.unit)) {
     ++context_.counters.gathers;
-    context_.counters.gather_traffic_bytes += flat.bytes(flat.compute_dtype);
+    context_.counters.gather_traffic_bytes += flat.bytes(fp8 ? at::kByte : flat.compute_dtype);
   }
   return whole;
 }
@@ -84,6 +92,7 @@ void Gatherer::release(int index, const at::Tensor& whole, Stream stream, const 
 void Gatherer::begin_update() {
   context_.streams.follow(Stream::kCompute, Stream::kGather, Edge::kShardRead);
   for (Resharded& resharded : resharded_) resharded.valid = false;
+  measured_.clear();
 }
 
 void Gatherer::end_update() { shards_written_ = context_.streams.record(Stream::kCompute); }

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <map>
+#include <set>
 #include <vector>
 
 #include "lockstep/fsdp/layout/model_context.h"
+#include "lockstep/fsdp/paging/fp8_gather.h"
 
 namespace lockstep::internal {
 
@@ -37,6 +40,8 @@ class Gatherer {
 
   ModelContext& context_;
   std::vector<Resharded> resharded_;  // By flat.
+  std::map<int, Fp8Gather> in_fp8_;   // By flat.
+  std::set<int> measured_;  // Those of them that have been gathered since the shards changed.
   Event shards_written_;
 };
 

@@ -47,11 +47,17 @@ class StageRun {
     const bool votes = stages_ > 1 && model_.experts != nullptr;
     if (stages_ > 1) expect_messages();
     for (std::size_t i = 0; i < tasks.size(); ++i) {
-      if (stages_ > 1) receive_all_sent_by(simulation_.times[stage_][i].begin);
+      const auto [begin, end] = simulation_.times[stage_][i];
+      if (stages_ > 1) receive_all_before({begin, stages_});
       if (is_own(tasks[i])) run_task(tasks[i]);
-      if (!votes) continue;
-      const Runtime::Lock lock(model_.runtime);
-      i + 1 < tasks.size() ? model_.experts->end_task() : model_.experts->end_pipeline();
+      if (votes) {
+        const Runtime::Lock lock(model_.runtime);
+        i + 1 < tasks.size() ? model_.experts->end_task() : model_.experts->end_pipeline();
+      }
+      if (!outgoing_) continue;
+      receive_all_before({end, stage_});
+      send(outgoing_->first, outgoing_->second);
+      outgoing_.reset();
     }
     if (stages_ > 1) pass_results_back();
     return std::move(results_);
@@ -59,6 +65,9 @@ class StageRun {
 
  private:
   using Key = std::pair<int, int>;  // A leg of this stage, and a micro-batch.
+
+  // Of a message: the simulated time of its sending, and its sender.
+  using Turn = std::pair<double, int>;
 
   // From a forward to the end of its backward.
   struct Live {
@@ -68,7 +77,7 @@ class StageRun {
     std::vector<LateGradient> late;
   };
   struct Inbox {
-    std::deque<std::pair<Key, double>> on_their_way;  // With the simulated time of their sending.
+    std::deque<std::pair<Key, Turn>> on_their_way;
     std::map<Key, Neighbours::Message> received;
   };
 
@@ -90,7 +99,7 @@ class StageRun {
                                                 : task.sends_gradient() && task.leg > 0;
         if (sends && is_own(task))
           inbox(way).on_their_way.emplace_back(Key{task.leg + step, task.micro_batch},
-                                               simulation_.times[sender][i].end);
+                                               Turn{simulation_.times[sender][i].end, sender});
       }
       const bool gets_results = way == Way::kBackward && stage_ + 1 < stages_;
       engine_.neighbours().expect(way, inbox(way).on_their_way.size() + (gets_results ? 1 : 0));
@@ -102,13 +111,13 @@ class StageRun {
     inbox(way).on_their_way.pop_front();
   }
 
-  // A sender may wait for its whole device, as CUDA does to load a kernel, and so for its sends.
-  // They must not in turn wait for a task that comes later.
-  void receive_all_sent_by(double time) {
+  // A send may hold up its host until the receive has been launched, as when NCCL connects or CUDA
+  // loads a kernel. So all ranks launch theirs in one order.
+  void receive_all_before(const Turn& turn) {
     const Runtime::Lock lock(model_.runtime);
     if (!engine_.neighbours().runs_on_device()) return;
     for (const Way way : {Way::kForward, Way::kBackward}) {
-      while (!inbox(way).on_their_way.empty() && inbox(way).on_their_way.front().second <= time)
+      while (!inbox(way).on_their_way.empty() && inbox(way).on_their_way.front().second < turn)
         receive_next(way);
     }
   }
@@ -154,7 +163,8 @@ class StageRun {
     for (int i = first; i < first + sizes[task.leg] && i < std::ssize(layers); ++i)
       tensors = layers[i].run(tensors, micro_batch);
     if (!is_last(task.leg)) {
-      send(Way::kForward, live.outputs.emplace(tensors, model_.runtime.device()).take_message());
+      outgoing_.emplace(Way::kForward,
+                        live.outputs.emplace(tensors, model_.runtime.device()).take_message());
       return;
     }
     if (call_.finish) tensors = call_.finish(tensors, micro_batch);
@@ -169,7 +179,7 @@ class StageRun {
     } else {
       call_.backward(live.outputs->root_for(std::move(message.tensors)), std::nullopt);
     }
-    if (task.leg > 0) send(Way::kBackward, live.inputs->gradients());
+    if (task.leg > 0) outgoing_.emplace(Way::kBackward, live.inputs->gradients());
     live = {
         .inputs = {}, .outputs = {}, .loss = {}, .late = std::exchange(model_.late->pending, {})};
   }
@@ -203,7 +213,7 @@ class StageRun {
       return;
     }
     const Key last{-1, -1};
-    inbox(Way::kBackward).on_their_way.emplace_back(last, 0);
+    inbox(Way::kBackward).on_their_way.emplace_back(last, Turn());
     message = await(Way::kBackward, last);
     // A copy, as the caller may write to the results while they travel on.
     if (stage_ > 0)
@@ -228,6 +238,7 @@ class StageRun {
   Simulation simulation_;
   std::array<Inbox, 2> inboxes_;  // By Way.
   std::map<Key, Live> live_;
+  std::optional<std::pair<Way, Neighbours::Message>> outgoing_;  // Of the task that has just run.
   std::vector<Tensors> results_;
 };
 

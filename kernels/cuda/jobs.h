@@ -8,6 +8,7 @@
 
 #include "lockstep/kernels/arithmetic.h"
 #include "lockstep/kernels/array.h"
+#include "lockstep/kernels/cuda/fp8_jobs.h"
 #include "lockstep/kernels/cuda/layer_jobs.h"
 #include "lockstep/kernels/cuda/tiling.h"
 
@@ -197,8 +198,8 @@ struct FindNonFinite : Scan {
   }
 };
 
-using Job =
-    std::variant<CountSteps<float>, CountSteps<double>, AdamW<float>, AdamW<double>, Assign,
-                 SumSquares, SumAll, FindNonFinite, CrossEntropy, Rope, Gated, PickRows, DotRows>;
+using Job = std::variant<CountSteps<float>, CountSteps<double>, AdamW<float>, AdamW<double>, Assign,
+                         SumSquares, SumAll, FindNonFinite, CrossEntropy, Rope, Gated, PickRows,
+                         DotRows, Largest, Fp8Cast, Fp8Restore>;
 
 }  // namespace lockstep::internal::kernels::grid

@@ -2,6 +2,7 @@
 // It includes no libtorch and none of CUDA's headers.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -98,6 +99,10 @@ __global__ void __launch_bounds__(kBlockThreads) run_job(const __grid_constant__
     job.specialise([&](auto type, auto is_capped) {
       cross_entropy_row<decltype(type), decltype(is_capped)::value>(job, block, thread);
     });
+  } else if constexpr (std::is_same_v<Kind, Largest>) {
+    const uint32_t most =
+        combine_block(job.run(block, thread), [](uint32_t a, uint32_t b) { return a > b ? a : b; });
+    if (thread == 0) job.largest[block] = std::bit_cast<float>(most);
   } else if constexpr (std::is_void_v<decltype(job.run(block, thread))>) {
     job.run(block, thread);
   } else {

@@ -487,6 +487,34 @@ void use_experts(const ls::World& world) {
   TORCH_CHECK(sharded.stats().expert_collectives >= 0 && sharded.stats().expert_traffic_bytes >= 0);
 }
 
+void use_rules(const ls::World& world) {
+  for (const auto scaling : {ls::MuonScaling::kOriginal, ls::MuonScaling::kMatchRmsAdamW}) {
+    torch::nn::Linear layer(16, 16);
+    const ls::Fp8Options::Filter all = [](const std::string& /*path*/) { return true; };
+    auto fp8 = ls::Fp8Options().filter(all).scaling(ls::Fp8Scaling::kPerRow);
+    // Not every GPU has it.
+    TORCH_CHECK(ls::MixedPrecisionPolicy().fp8(fp8.scaling(ls::Fp8Scaling::kPerTensor)).fp8());
+    const ls::ShardedModel sharded = ls::fully_shard(*layer, world);
+    auto muon = ls::MuonOptions()
+                    .lr(0.1)
+                    .weight_decay(0)
+                    .momentum(0.9)
+                    .nesterov(false)
+                    .eps(1e-7)
+                    .ns_steps(2)
+                    .adjust_lr_fn(scaling);
+    muon.ns_coefficients(ls::MuonOptions::Coefficients(1.5, -0.5, 0)).set_lr(muon.get_lr());
+    const auto one_bit = ls::OneBitAdamOptions(0.1, 5).compress_after(1).betas(
+        ls::OneBitAdamOptions::Betas(0.9, 0.99));
+    ls::Optimizer optimizer(sharded,
+                            {{{layer->weight}, std::make_unique<ls::MuonOptions>(muon)},
+                             {{layer->bias}, std::make_unique<ls::OneBitAdamOptions>(one_bit)}});
+    layer(at::ones({16}, world.device())).sum().backward();
+    optimizer.step();
+    TORCH_CHECK(sharded.stats().replica_traffic_bytes == 0);
+  }
+}
+
 // fs::remove_all crashes in a program that links PyTorch's wheel.
 void remove_tree(const fs::path& path) {
   if (fs::is_directory(path)) {
@@ -520,6 +548,7 @@ int main() {
   use_teams(world);
   use_pipeline(world);
   use_experts(world);
+  use_rules(world);
   use_tensor_io(folder / ("tensor-" + std::to_string(world.rank())));
 
   world.barrier();

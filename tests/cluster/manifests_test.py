@@ -105,7 +105,7 @@ def test_an_mpijob_has_only_the_operators_fields(tmp_path):
 @pytest.mark.parametrize("kind", ["pytorchjob", "mpijob"])
 @pytest.mark.parametrize("flags", ["--gpus=0", "--max_restarts=2"])
 def test_published_schemas(tmp_path, kind, flags):
-    packages = os.environ.get("LOCKSTEP_TEST_SCHEMAS") or pytest.skip(
+    packages = os.environ.get("LOCKSTEP_TEST_PACKAGES") or pytest.skip(
         "the schemas are not installed"
     )
 

@@ -63,6 +63,7 @@ Scenario random_scenario(std::uint64_t seed, int ranks, const std::filesystem::p
   if (is_layered) scenario.pipeline = static_cast<PipelineSchedule>(dice.below(4));
   if (dice.one_in(3))
     scenario.optimizer = dice.one_in(2) ? OptimizerKind::kLamb : OptimizerKind::kLambPerTensor;
+  if (dice.one_in(5)) scenario.optimizer = OptimizerKind::kMuon;
   if (dice.one_in(2)) scenario.clip = 0.5;
   // A cut changes the order of a sum, and so its rounding: teams_test has half precision.
   if (dice.one_in(2) && team_size == 1 && !is_layered)

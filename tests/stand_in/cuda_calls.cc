@@ -23,6 +23,10 @@ Gpus find_gpus() {
 
 std::string gpu_name(c10::Device /*device*/) { return "stand-in GPU"; }
 
+int compute_capability(c10::Device /*device*/) {
+  return std::getenv("LOCKSTEP_STAND_IN_AMPERE") != nullptr ? 80 : 90;
+}
+
 std::vector<std::string> describe_cuda() { return {"a stand-in for CUDA"}; }
 
 bool is_capturing_cuda_graph() {

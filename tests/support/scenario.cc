@@ -9,6 +9,7 @@
 
 #include "lockstep/lockstep.h"
 #include "lockstep/tests/support/own_optimizers.h"
+#include "lockstep/tests/support/plain_muon.h"
 #include "lockstep/tests/support/ranks.h"
 
 namespace lockstep::testing {
@@ -223,26 +224,32 @@ std::unique_ptr<optim::Optimizer> make_reference_optimizer(OptimizerKind kind,
                                                            const TestModel& model) {
   return with_options(
       kind, unique(model.parameters()),
-      []<typename Stock>(std::type_identity<Stock>, const auto& groups,
-                         const auto& defaults) -> std::unique_ptr<optim::Optimizer> {
+      [kind]<typename Stock>(std::type_identity<Stock>, const auto& groups,
+                             const auto& defaults) -> std::unique_ptr<optim::Optimizer> {
+        if constexpr (std::is_same_v<Stock, optim::AdamW>) {
+          if (kind == OptimizerKind::kMuon) return std::make_unique<PlainMuon>(groups, defaults);
+        }
         return std::make_unique<Stock>(groups, defaults);
       });
 }
 
 Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
                          const std::optional<std::vector<at::Tensor>>& parameters) {
-  return with_options(kind, parameters.value_or(sharded.parameters()),
-                      [&]<typename Stock>(std::type_identity<Stock>, const auto& groups,
-                                          const auto& defaults) -> Optimizer {
-                        if constexpr (std::is_same_v<Stock, optim::AdamW>) {
-                          return AdamW(sharded, groups, defaults);
-                        } else {
-                          return Optimizer::wrap<Stock>(sharded, groups, defaults,
-                                                        kind == OptimizerKind::kLambPerTensor
-                                                            ? std::optional(UpdateScope::kPerTensor)
-                                                            : std::nullopt);
-                        }
-                      });
+  return with_options(
+      kind, parameters.value_or(sharded.parameters()),
+      [&]<typename Stock>(std::type_identity<Stock>, const auto& groups,
+                          const auto& defaults) -> Optimizer {
+        if constexpr (std::is_same_v<Stock, optim::AdamW>) {
+          if (kind != OptimizerKind::kMuon) return AdamW(sharded, groups, defaults);
+          const auto muon = MuonOptions(defaults.lr()).momentum(PlainMuon::kMomentum);
+          return Optimizer(sharded, {{groups[0].params(), muon.clone()}, groups[1]});
+        } else {
+          return Optimizer::wrap<Stock>(sharded, groups, defaults,
+                                        kind == OptimizerKind::kLambPerTensor
+                                            ? std::optional(UpdateScope::kPerTensor)
+                                            : std::nullopt);
+        }
+      });
 }
 
 void expect_same_weights(const TestModel& actual, const TestModel& expected, double tolerance) {

@@ -30,7 +30,8 @@ enum class OptimizerKind : std::uint8_t {
   kRmsprop,
   kAdagrad,
   kLamb,
-  kLambPerTensor
+  kLambPerTensor,
+  kMuon,  // With AdamW for vectors.
 };
 enum class Divisor : std::uint8_t { kWeight, kContributors, kWorldSize };
 

@@ -37,6 +37,8 @@ struct StepReport {
   std::optional<RouterReport> routers{};
   /// The highest of any rank so far.
   std::int64_t peak_memory_bytes = 0;
+  /// What rank 0 sent to other replicas.
+  std::int64_t replica_traffic_bytes = 0;
   /// Some rank has been.
   bool asked_to_stop = false;
   /// By some rank's clock.

@@ -7,11 +7,14 @@
 #include <utility>
 #include <vector>
 
+#include <ATen/ops/empty.h>
 #include <torch/serialize/archive.h>
 #include <algorithm>
 #include <sstream>
+#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "lockstep/collectives/network/wire.h"
 #include "lockstep/fsdp/checkpoint/loading/shard_reader.h"
 #include "lockstep/fsdp/optim/hyperparameters.h"
 #include "lockstep/fsdp/optim/own_options.h"
@@ -24,6 +27,23 @@ constexpr char kOwnOptions[] = "archive";
 
 std::string state_prefix(const std::string& prefix, const Parameter& parameter) {
   return absl::StrCat(prefix, "state/", parameter.name, "/");
+}
+
+// It says which elements of which replica, so that another layout finds none.
+std::string residual_name(const std::string& prefix, const ModelContext& context, int parameter) {
+  const std::string place = encode(context.layout.part_of(parameter, context.runtime.rank()),
+                                   context.runtime.size(), context.settings.replicate);
+  return absl::StrCat(prefix, "residuals/", context.layout.parameters[parameter].name, "/",
+                      absl::Hex(static_cast<std::uint32_t>(absl::ComputeCrc32c(place))));
+}
+
+// One for all groups, or else each one's.
+std::string kinds_of(const ShardedOptimizer::Groups& groups) {
+  const auto kinds =
+      c10::fmap(groups, [](const auto& group) { return optimizer_kind(group.options()); });
+  return std::ranges::count(kinds, kinds.front()) == std::ssize(kinds)
+             ? kinds.front()
+             : absl::StrJoin(kinds, " + ");
 }
 
 // A group's parameters, sorted, a line each.
@@ -47,6 +67,11 @@ void collect_states(const std::string& prefix, ShardedOptimizer& optimizer, Cont
     if (state.step)
       (owner ? contents.owned : contents.shared)
           .push_back({own + "step", at::scalar_tensor(*state.step, at::kLong)});
+    if (state.residual.defined() && state.residual.numel() > 0) {
+      const at::Tensor values = at::empty({state.residual.numel()}, state.residual.dtype());
+      context.offloader->load(Stream::kCompute, values, state.residual);
+      contents.per_rank.push_back({residual_name(prefix, context, parameter), values});
+    }
     for (const auto& [moment, values] : state.moments) {
       if (owner) {
         contents.owned.push_back({own + moment, shapes.in_whole_shape(values.memory())});
@@ -72,8 +97,7 @@ void collect_archives(const std::string& prefix, const std::vector<UpdateRule::A
 
 void collect_optimizer(const std::string& prefix, ShardedOptimizer& optimizer, Contents& contents) {
   ShardedOptimizer::Groups& groups = optimizer.groups();
-  contents.shared.push_back(
-      {prefix + "kind", tensor_of_bytes(optimizer_kind(groups[0].options()))});
+  contents.shared.push_back({prefix + "kind", tensor_of_bytes(kinds_of(groups))});
   contents.shared.push_back(
       {prefix + "step_count", at::scalar_tensor(optimizer.step_count(), at::kLong)});
   for (std::size_t i = 0; i < groups.size(); ++i) {
@@ -106,7 +130,7 @@ std::vector<StoredOptions> stored_options(const std::string& prefix,
   const std::string stored_kind = bytes_of(store.read_whole(store.require(prefix + "kind")));
   std::size_t count = 0;
   while (store.find(absl::StrCat(prefix, "groups/", count, "/lr")) != nullptr) ++count;
-  const std::string kind = optimizer_kind(groups[0].options());
+  const std::string kind = kinds_of(groups);
   if (stored_kind != kind || count != groups.size()) {
     throw Error(absl::StrCat("'", store.path().string(), "' holds the state of ", stored_kind,
                              " with ", count, " groups, which does not fit ", kind, " with ",
@@ -137,6 +161,7 @@ struct StoredState {
   int parameter;
   std::optional<std::int64_t> step{};
   std::map<std::string, const StoredTensor*> moments{};
+  const StoredTensor* residual = nullptr;
 };
 
 std::int64_t read_count(const TensorStore& store, const std::string& name) {
@@ -168,12 +193,16 @@ void restore_states(ShardedOptimizer& optimizer, const std::vector<StoredState>&
   UpdateRule& rule = optimizer.rule();
   ShardReader reader(context, store);
   std::map<int, UpdateRule::State> states;
-  for (const auto& [parameter, step, moments] : stored) {
+  for (const auto& [parameter, step, moments, residual] : stored) {
     const std::optional<int> owner = rule.owner(parameter);
     if (owner && owner != context.runtime.rank()) continue;
     rule.set_state(parameter, {});  // Its memory is free before more is taken.
     UpdateRule::State& state = states[parameter] = {step};
     const Slab shard = context.layout.shard_of(parameter);
+    if (residual != nullptr) {
+      state.residual = offloader.allocate(offloader.tiers().state, shard.numel(), shard.dtype());
+      offloader.store(Stream::kCompute, state.residual, store.read_whole(*residual));
+    }
     for (const auto& [name, tensor] : moments) {
       Slab& moment = state.moments[name];
       if (owner) {
@@ -193,8 +222,15 @@ void restore_states(ShardedOptimizer& optimizer, const std::vector<StoredState>&
 Section::Restore prepare_states(const std::string& prefix, ShardedOptimizer& optimizer,
                                 const TensorStore& store) {
   std::vector<StoredState> states;
-  for (const int parameter : optimizer.parameters())
-    states.push_back(stored_state(prefix, optimizer.context().layout, parameter, store));
+  const ModelContext& context = optimizer.context();
+  for (const int parameter : optimizer.parameters()) {
+    states.push_back(stored_state(prefix, context.layout, parameter, store));
+    const std::string residual =
+        rank_name(context.runtime.rank(), residual_name(prefix, context, parameter));
+    const Slab shard = context.layout.shard_of(parameter);
+    if (store.find(residual) != nullptr)
+      states.back().residual = &store.require(residual, {shard.numel()}, shard.dtype());
+  }
   return [states, &optimizer, &store] { restore_states(optimizer, states, store); };
 }
 
@@ -240,6 +276,7 @@ Section::Restore prepare_optimizer(const std::string& prefix, ShardedOptimizer& 
       write_hyperparameters(optimizer.groups()[i].options(), options[i].values);
     }
     restore_state();
+    optimizer.choose_how_replicas_sum();
   };
 }
 

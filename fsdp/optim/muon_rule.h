@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "lockstep/fsdp/engine/model_state.h"
+#include "lockstep/fsdp/optim/update_rule.h"
+
+namespace lockstep::internal {
+
+// For groups with MuonOptions.
+std::unique_ptr<UpdateRule> make_muon_rule(ModelState& model);
+
+}  // namespace lockstep::internal
