@@ -18,8 +18,8 @@ enum class Fp8Scaling : std::uint8_t {
 
 /// Linear layers' products in FP8, for MixedPrecisionPolicy::fp8. A layer is a submodule with a
 /// matrix named `weight`, which is no embedding, is not tied, and whose sizes on each rank are
-/// multiples of 16. Others stay as they are. It needs a CPU, or a GPU of compute capability 8.9 or
-/// more.
+/// multiples of 16. Others stay as they are, and so do the weights of an Experts layer. It needs a
+/// CPU, or a GPU of compute capability 8.9 or more.
 struct Fp8Options {
   using Filter = std::function<bool(const std::string&)>;
 

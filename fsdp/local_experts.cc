@@ -1,20 +1,34 @@
 #include "lockstep/fsdp/local_experts.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <utility>
 
+#include "lockstep/collectives/cuda/cuda.h"
 #include "lockstep/operators/common.h"
 #include "lockstep/operators/grouped_linear.h"
 #include "lockstep/operators/routing.h"
 
 namespace lockstep {
+namespace {
+
+// On other GPUs libtorch's waits for the device, and then loops.
+bool has_grouped_product(c10::Device device, std::size_t groups) {
+  if (device.is_cpu()) return true;
+  static const int generation = internal::compute_capability(device) / 10;
+  return (generation == 9 || generation == 10) && groups < 1024;
+}
+
+}  // namespace
 
 LocalExperts::LocalExperts(std::vector<ExpertWeight> weights, std::vector<std::int64_t> counts)
     : weights_(std::move(weights)), counts_(std::move(counts)) {
-  std::vector<std::int64_t> ends(counts_.size());
-  std::partial_sum(counts_.begin(), counts_.end(), ends.begin());
-  ends_ = internal::index_tensor(ends, weights_.at(0).values.device());
+  const c10::Device device = weights_.at(0).values.device();
+  std::vector<std::int64_t> ends;
+  if (has_grouped_product(device, counts_.size()))
+    std::partial_sum(counts_.begin(), counts_.end(), std::back_inserter(ends));
+  ends_ = internal::index_tensor(ends, device);
 }
 
 at::Tensor LocalExperts::linear(const at::Tensor& rows, const std::string& weight) const {

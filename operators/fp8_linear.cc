@@ -49,10 +49,16 @@ at::Tensor multiply(const Fp8Matrix& left, const Fp8Matrix& right, at::ScalarTyp
                         right.values.size(1) % kernels::kFp8Multiple == 0 &&
                         left.values.is_contiguous() && right.values.is_contiguous());
   const bool is_per_row = right.inverse_scales.dim() == 2;
-  return at::_scaled_mm(left.values, right.values.t(), left.inverse_scales,
-                        right.inverse_scales.t(), {}, {}, is_per_row ? at::kBFloat16 : dtype,
-                        /*use_fast_accum=*/is_forward)
-      .to(dtype);
+  const auto product = [&](const at::Tensor& left_scales, const at::Tensor& right_scales) {
+    return at::_scaled_mm(left.values, right.values.t(), left_scales, right_scales, {}, {},
+                          is_per_row ? at::kBFloat16 : dtype, /*use_fast_accum=*/is_forward);
+  };
+  if (!is_per_row || is_forward)
+    return product(left.inverse_scales, right.inverse_scales.t()).to(dtype);
+  // A GPU's kernel for scales by row is slow unless it may add coarsely, which gradients do not
+  // allow.
+  const at::Tensor one = left.inverse_scales.new_ones({});
+  return product(one, one).mul_(left.inverse_scales).mul_(right.inverse_scales.t()).to(dtype);
 }
 
 // In the order of the weight's memory.

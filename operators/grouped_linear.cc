@@ -17,18 +17,19 @@ namespace {
 namespace autograd = torch::autograd;
 
 // Elsewhere _grouped_mm refuses, or waits for the GPU to learn the counts, which are known here.
-bool suits_grouped_mm(const at::Tensor& rows, std::int64_t other_width) {
+bool suits_grouped_mm(const at::Tensor& rows, std::int64_t other_width, const at::Tensor& ends) {
   const auto is_aligned = [&](std::int64_t elements) {
     return elements > 0 && elements * rows.element_size() % 16 == 0;
   };
-  return rows.size(0) > 0 && is_aligned(rows.size(1)) && is_aligned(other_width) &&
+  return ends.numel() > 0 && rows.size(0) > 0 && is_aligned(rows.size(1)) &&
+         is_aligned(other_width) &&
          (rows.is_cpu() ? rows.scalar_type() != at::kDouble : rows.scalar_type() == at::kBFloat16);
 }
 
 // `matrices` is [groups, inputs, outputs].
 at::Tensor multiply(const at::Tensor& rows, const at::Tensor& matrices, at::IntArrayRef counts,
                     const at::Tensor& ends) {
-  if (suits_grouped_mm(rows, matrices.size(2)))
+  if (suits_grouped_mm(rows, matrices.size(2), ends))
     return at::_grouped_mm(rows, matrices, ends.to(at::kInt));
   at::Tensor out = rows.new_empty({rows.size(0), matrices.size(2)});
   std::vector<at::Tensor> outs = out.split_with_sizes(counts);
@@ -39,7 +40,7 @@ at::Tensor multiply(const at::Tensor& rows, const at::Tensor& matrices, at::IntA
 
 at::Tensor weight_gradient(const at::Tensor& gradient, const at::Tensor& rows,
                            at::IntArrayRef counts, const at::Tensor& ends) {
-  if (suits_grouped_mm(rows, gradient.size(1))) {
+  if (suits_grouped_mm(rows, gradient.size(1), ends)) {
     at::Tensor all = at::_grouped_mm(gradient.t(), rows, ends.to(at::kInt));
     // A GPU may leave an empty group's result unwritten.
     if (all.is_cpu() || std::ranges::count(counts, 0) == 0) return all;

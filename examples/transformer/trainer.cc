@@ -351,6 +351,8 @@ class Trainer : public lockstep::Joinable {
       note(absl::StrFormat("teams of %d ranks: pipeline %d x context %d x tensor %d", team.size(),
                            team.stages, team.context, team.tensor));
     }
+    if (options_.model_options.precision == Precision::kFp8 && inputs_.config.mixture() != nullptr)
+      note("experts and routers stay in bf16");
     if (const int ranks = options_.model_options.expert_ranks; ranks > 1)
       note(absl::StrFormat("%d experts a layer, spread over %d ranks",
                            inputs_.config.mixture()->experts, ranks));

@@ -23,9 +23,9 @@
 #include "lockstep/fsdp/dispatch/embedding_shortcut.h"
 #include "lockstep/fsdp/dispatch/fp8_product.h"
 #include "lockstep/fsdp/dispatch/late_product.h"
-#include "lockstep/fsdp/dispatch/other_stages.h"
 #include "lockstep/fsdp/dispatch/parameter_write.h"
 #include "lockstep/fsdp/dispatch/pins.h"
+#include "lockstep/fsdp/dispatch/plain_reads.h"
 #include "lockstep/fsdp/dispatch/set_data.h"
 #include "lockstep/fsdp/libtorch/autograd_bridge.h"
 #include "lockstep/fsdp/libtorch/cudnn.h"
@@ -275,7 +275,7 @@ void page(const Call& call, const OperatorTraits& traits) {
     case Kind::kOrdinary:
       break;
   }
-  if (has_any(arguments, is_paged)) fetch_from_other_stages(traits, arguments);
+  if (has_any(arguments, is_paged)) fetch_for_plain_read(traits, arguments);
   if (has_cut || has_any(arguments, stands_for_whole)) {
     run_on_team(call, traits);
   } else if (const at::Tensor result = run_with_late_weight(traits, arguments); result.defined()) {

@@ -26,25 +26,26 @@ Range extent_of(const at::Tensor& view, const Layout& layout, int flat) {
   return range;
 }
 
-// A paged tensor's master values, if those have this dtype and it does not. Otherwise the tensor
-// itself.
+// A paged tensor's master values, if those have this dtype and it does not, or if it is gathered in
+// FP8. Otherwise the tensor itself.
 at::Tensor unrounded(const at::Tensor& tensor, at::ScalarType dtype) {
   const PagedStorage& storage = PagedStorage::of(tensor);
   if (storage.flat() == PagedStorage::kPlaceholders) return tensor;
   const std::shared_ptr<PagedModel> model = storage.model();
   const Flat& flat = model->layout.flats[storage.flat()];
   const bool is_differentiated = tensor.requires_grad() && c10::GradMode::is_enabled();
-  if (flat.master_dtype != dtype || tensor.scalar_type() != flat.compute_dtype ||
-      tensor.scalar_type() == dtype || tensor.numel() == 0 || is_differentiated ||
-      current_graph_task()) {
+  const bool is_as_good = flat.fp8 != Fp8Scaling::kPerTensor &&
+                          (flat.master_dtype != dtype || tensor.scalar_type() == dtype);
+  if (is_as_good || tensor.scalar_type() != flat.compute_dtype || tensor.numel() == 0 ||
+      is_differentiated || current_graph_task())
     return tensor;
-  }
   check_thread(model->runtime);
   const Runtime::Lock lock(model->runtime);
   const int index = model->layout.parameter_at(storage.flat(), tensor.storage_offset());
   const Parameter& parameter = model->layout.parameters[index];
   if (parameter.is_boxed()) return tensor;
-  const at::Tensor values = parameter.elements_of(model->shards->copy(index));
+  const at::Tensor values = parameter.elements_of(model->shards->copy(index))
+                                .to(flat.master_dtype == dtype ? dtype : flat.compute_dtype);
   return values.as_strided(
       tensor.sizes(), tensor.strides(),
       values.storage_offset() + tensor.storage_offset() - parameter.range.begin);

@@ -74,8 +74,7 @@ Engine::Engine(Runtime& runtime, const UnitPlan& plan, const Settings& settings)
       local_tensors_(runtime, plan),
       state_{context_, shards_, local_tensors_, plan.names, plan.module} {
   if (settings.expert.size() > 1) {
-    experts_ = std::make_unique<ExpertServer>(context_, plan, pager_.gatherer(), staging_, reducer_,
-                                              ledger_);
+    experts_ = std::make_unique<ExpertServer>(context_, plan, pager_, staging_, reducer_, ledger_);
     paged_.experts = experts_.get();
   }
   const int stages = settings.pipeline.size();
@@ -145,7 +144,7 @@ ShardStats Engine::stats() const {
   }
   stats.gradient_bytes = sums_.bytes();
   stats.resharded_bytes = pager_.resharded_bytes();
-  stats.gathered_bytes = pager_.resident_bytes();
+  stats.gathered_bytes = pager_.resident_bytes() + (experts_ ? experts_->gathered_bytes() : 0);
   stats.unreduced_bytes = staging_.unreduced_bytes();
   stats.buffer_bytes = context_.pool.allocated_bytes();
   stats.swap_bytes = context_.offloader->swap_bytes();
@@ -320,10 +319,12 @@ std::string Engine::describe(const Request& request) const {
     case Action::kCopyBuffers:
       return "a copy of the buffers";
     case Action::kSendTokens:
-      return "a forward of the experts of " + layout().units.at(subject).name;
+      return "a forward of the experts of " +
+             layout().units.at(ExpertServer::unit_of(request)).name;
     case Action::kSendGradients:
     case Action::kSendInputGradients:
-      return "a backward of the experts of " + layout().units.at(subject).name;
+      return "a backward of the experts of " +
+             layout().units.at(ExpertServer::unit_of(request)).name;
     case Action::kPipelineWithExperts:
       return "a Pipeline's call";
     case Action::kReduce:

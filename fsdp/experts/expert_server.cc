@@ -18,6 +18,8 @@
 namespace lockstep::internal {
 namespace {
 
+constexpr int kDtypes = static_cast<int>(at::ScalarType::NumOptions);
+
 at::Tensor random_state(c10::Device device) {
   return at::globalContext().defaultGenerator(device).get_state();
 }
@@ -28,13 +30,13 @@ at::Tensor no_rows(std::int64_t width, at::ScalarType dtype, c10::Device device)
 
 }  // namespace
 
-ExpertServer::ExpertServer(ModelContext& context, const UnitPlan& plan, Gatherer& gatherer,
+ExpertServer::ExpertServer(ModelContext& context, const UnitPlan& plan, Pager& pager,
                            Staging& staging, Reducer& reducer, Ledger& ledger)
     : context_(context),
       staging_(staging),
       reducer_(reducer),
       ledger_(ledger),
-      weights_(context, gatherer),
+      weights_(context, pager),
       group_(context.runtime.group_for(
           "experts", ranks_along(context.runtime.rank(), {context.settings.expert}))) {
   for (const auto& [path, weights, function] : plan.experts) {
@@ -58,7 +60,8 @@ std::pair<at::Tensor, ExpertServer::Ticket> ExpertServer::forward(int unit, cons
                                                                   Direction direction) {
   context_.require_values();
   at::Tensor rows;
-  request(Action::kSendTokens, unit, direction, [&] { rows = run_forward(unit, &order); });
+  request(Action::kSendTokens, unit, order.form.kind, direction,
+          [&] { rows = run_forward(unit, &order); });
   const auto ticket = std::make_shared<const std::int64_t>(forwards_);
   tickets_.push_back(ticket);
   return {rows, ticket};
@@ -68,8 +71,8 @@ at::Tensor ExpertServer::backward(int unit, const Order& order) {
   // Those that want the weights' gradients must not share a request with those that do not.
   const bool trains = std::ranges::count(order.form.kind.trains, 1) > 0;
   at::Tensor gradient;
-  request(trains ? Action::kSendGradients : Action::kSendInputGradients, unit, Direction::kBackward,
-          [&] { gradient = run_backward(unit, &order); });
+  request(trains ? Action::kSendGradients : Action::kSendInputGradients, unit, order.form.kind,
+          Direction::kBackward, [&] { gradient = run_backward(unit, &order); });
   return gradient;
 }
 
@@ -79,9 +82,9 @@ void ExpertServer::serve(const Request& request) {
     agree_on_pipeline({});
     end_pipeline();
   } else if (action == Action::kSendTokens) {
-    run_forward(static_cast<int>(request.subject), nullptr);
+    run_forward(unit_of(request), nullptr);
   } else {
-    run_backward(static_cast<int>(request.subject), nullptr);
+    run_backward(unit_of(request), nullptr);
   }
 }
 
@@ -104,10 +107,17 @@ void ExpertServer::end_pipeline() {
   }
 }
 
-void ExpertServer::request(Action action, int unit, Direction direction,
-                           absl::FunctionRef<void()> launch) {
+int ExpertServer::unit_of(const Request& request) {
+  return static_cast<int>(request.subject / (kDtypes * kDtypes));
+}
+
+void ExpertServer::request(Action action, int unit, const OrderForm::Kind& kind,
+                           Direction direction, absl::FunctionRef<void()> launch) {
   Sequencer& sequencer = context_.runtime.sequencer();
-  const Request wanted = context_.request(action, unit, unit, direction);
+  // Ranks whose tokens differ in dtype or autocast take turns.
+  const int subject = (((unit * kDtypes) + static_cast<int>(kind.dtype)) * kDtypes) +
+                      static_cast<int>(kind.autocast);
+  const Request wanted = context_.request(action, subject, unit, direction);
   if (!stage_) {
     sequencer.request(wanted, launch);
   } else if (is_in_pipeline_ && context_.layout.units[unit].is_here) {
@@ -137,8 +147,7 @@ OrderForm ExpertServer::agree(int unit, const Order* order) {
   OrderForm all = merge_orders(stage_ ? *stage_ : context_.runtime.channel(), mine);
   if (all.has_other_kinds) {
     throw Error(absl::StrCat("ranks gave the experts of ", context_.layout.units[unit].name,
-                             " tokens of different widths or dtypes, or differ in autocast or in "
-                             "which weights are frozen"));
+                             " tokens of different widths, or differ in which weights are frozen"));
   }
   std::erase_if(records_, [&](const auto& record) {
     return !std::ranges::binary_search(all.alive, record.first);
@@ -216,18 +225,22 @@ ExpertServer::Record ExpertServer::compute(int unit, const Order* order, const O
                                            records && form.kind.trains[i] != 0))});
   }
   const LocalExperts local(std::move(weights), record.exchange.local_counts());
-  const at::Tensor random_before = random_state(device);
-  const auto run = [&] {
-    // The function may write to its rows, as to any other activation.
-    const at::Tensor& rows = record.leaves.front();
-    return apply_experts(layer.function, linked(rows, rows, std::identity()), local);
-  };
   const bool autocasts = form.kind.autocast != at::ScalarType::Undefined;
-  record.result = run_privately(run, records, device.type(),
-                                autocasts ? std::optional(form.kind.autocast) : std::nullopt);
+  const auto run = [&](const at::Tensor& rows, bool with_grad) {
+    // The function may write to its rows, as to any other activation.
+    return run_privately(
+        [&] { return apply_experts(layer.function, linked(rows, rows, std::identity()), local); },
+        with_grad, device.type(), autocasts ? std::optional(form.kind.autocast) : std::nullopt);
+  };
+  const at::Tensor random_before = random_state(device);
+  const at::Tensor& rows = record.leaves.front();
+  record.result = run(rows, records);
   const Requirements require("Experts");
-  require(random_state(device).equal(random_before),
-          "a function that draws no random numbers, once it is spread over ranks");
+  // Another thread may have drawn them.
+  require(
+      random_state(device).equal(random_before) ||
+          run(rows.clone(), false).allclose(run(rows.clone(), false), 1e-2, 0, /*equal_nan=*/true),
+      "a function that draws no random numbers, once it is spread over ranks");
   require(depends_only_on(record.result, record.leaves),
           "a function that trains only the layer's own weights, once it is spread over ranks");
   return record;

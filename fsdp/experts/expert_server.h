@@ -26,7 +26,7 @@ namespace lockstep::internal {
 class ExpertServer {
  public:
   // Collective over the world, inside a meeting.
-  ExpertServer(ModelContext& context, const UnitPlan& plan, Gatherer& gatherer, Staging& staging,
+  ExpertServer(ModelContext& context, const UnitPlan& plan, Pager& pager, Staging& staging,
                Reducer& reducer, Ledger& ledger);
 
   using Ticket = std::shared_ptr<const std::int64_t>;
@@ -44,9 +44,11 @@ class ExpertServer {
   // These two make the request. They return this rank's rows, or their gradient.
   std::pair<at::Tensor, Ticket> forward(int unit, const Order& order, Direction direction);
   at::Tensor backward(int unit, const Order& order);
+  static int unit_of(const Request& request);
   void serve(const Request& request);
   // Call it when the shards have changed, or are about to.
   void drop_weights() { weights_.drop_all(); }
+  std::int64_t gathered_bytes() const { return weights_.bytes(); }
 
   // In a pipeline, a stage's ranks go through the tasks together, and vote among themselves.
   struct PipelineWork {
@@ -71,7 +73,8 @@ class ExpertServer {
     at::Tensor result;
   };
 
-  void request(Action action, int unit, Direction direction, absl::FunctionRef<void()> launch);
+  void request(Action action, int unit, const OrderForm::Kind& kind, Direction direction,
+               absl::FunctionRef<void()> launch);
   PipelineWork agree_on_pipeline(const PipelineWork& mine);
   // Collective, as are the rest. `order` is null on a rank that only serves.
   OrderForm agree(int unit, const Order* order);

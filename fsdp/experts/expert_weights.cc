@@ -1,5 +1,7 @@
 #include "lockstep/fsdp/experts/expert_weights.h"
 
+#include <algorithm>
+
 namespace lockstep::internal {
 
 void ExpertWeights::start(int unit) {
@@ -7,8 +9,10 @@ void ExpertWeights::start(int unit) {
   if (!is_new) return;
   for (const int flat : context_.layout.units[unit].flats)
     context_.layout.flats[flat].storage->point_at(
-        entry->second.wholes.emplace_back(gatherer_.launch(flat)));
+        entry->second.wholes.emplace_back(pager_.gatherer().launch(flat)));
   entry->second.ready = context_.streams.record(Stream::kGather);
+  std::int64_t& peak = context_.counters.peak_gathered_bytes;
+  peak = std::max(peak, pager_.resident_bytes() + bytes());
 }
 
 void ExpertWeights::open(int unit) {
@@ -29,13 +33,19 @@ void ExpertWeights::drop_all() {
   while (!units_.empty()) drop(units_.begin()->first);
 }
 
+std::int64_t ExpertWeights::bytes() const {
+  std::int64_t total = 0;
+  for (const auto& [unit, gathered] : units_) total += context_.layout.units[unit].bytes;
+  return total;
+}
+
 void ExpertWeights::drop(int unit) {
   const Gathered gathered = std::move(units_.extract(unit).mapped());
   const Event last_use = context_.streams.record(Stream::kCompute);
   auto whole = gathered.wholes.begin();
   for (const int flat : context_.layout.units[unit].flats) {
     context_.layout.flats[flat].storage->point_at({});
-    gatherer_.release(flat, *whole++, Stream::kCompute, last_use);
+    pager_.gatherer().release(flat, *whole++, Stream::kCompute, last_use);
   }
 }
 

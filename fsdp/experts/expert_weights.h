@@ -1,11 +1,12 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <cstdint>
 #include <map>
 #include <vector>
 
 #include "lockstep/fsdp/layout/model_context.h"
-#include "lockstep/fsdp/paging/gatherer.h"
+#include "lockstep/fsdp/paging/pager.h"
 
 namespace lockstep::internal {
 
@@ -13,8 +14,7 @@ namespace lockstep::internal {
 // ranks of a stage make these calls together, and so always have the same units.
 class ExpertWeights {
  public:
-  ExpertWeights(ModelContext& context, Gatherer& gatherer)
-      : context_(context), gatherer_(gatherer) {}
+  ExpertWeights(ModelContext& context, Pager& pager) : context_(context), pager_(pager) {}
 
   void start(int unit);
   // Makes the compute stream wait, and lets operators read the parameters' boxes.
@@ -22,6 +22,7 @@ class ExpertWeights {
   // Lets go of a unit that was open, unless it is kept until the shards change.
   void finish(int unit);
   void drop_all();
+  std::int64_t bytes() const;
 
  private:
   struct Gathered {
@@ -32,7 +33,7 @@ class ExpertWeights {
   void drop(int unit);
 
   ModelContext& context_;
-  Gatherer& gatherer_;
+  Pager& pager_;
   std::map<int, Gathered> units_;
 };
 

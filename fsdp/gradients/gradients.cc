@@ -4,10 +4,12 @@
 
 #include <limits>
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/linalg_vector_norm.h>
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include "lockstep/fsdp/transfer/assemble.h"
 
 namespace lockstep::internal {
@@ -66,7 +68,36 @@ std::vector<Ledger::Share> Gradients::complete(const Attendance& attendance) {
   const std::optional<JoinRules>& join = context_.runtime.sequencer().join();
   if (!divisor && join && join->divide_by_initial_world_size)
     divisor = context_.settings.team_count();
-  return ledger_.shares(std::span(totals).first(ledger_size), divisor);
+  std::vector<Ledger::Share> shares = ledger_.shares(std::span(totals).first(ledger_size), divisor);
+  for (int flat = 0; flat < flats; ++flat) {
+    if (sums_.covers(flat) == Sums::Covers::kThisReplica) average_the_rest(flat, shares);
+  }
+  return shares;
+}
+
+void Gradients::average_the_rest(int flat, const std::vector<Ledger::Share>& shares) {
+  std::vector<int> rest = context_.layout.flats[flat].parameters;
+  std::erase_if(rest, [&](int i) { return context_.keeps_replicas_apart[i] || !shares[i].scale; });
+  const std::vector<Slab> sums = sums_.take_to_average(rest);
+  if (sums.empty()) return;
+  const std::vector<std::int64_t> sizes =
+      c10::fmap(sums, [](const Slab& sum) { return sum.numel(); });
+  const at::Tensor all = at::empty({std::reduce(sizes.begin(), sizes.end())},
+                                   at::dtype(sums[0].dtype()).device(context_.runtime.device()));
+  const std::vector<at::Tensor> parts = all.split_with_sizes(sizes);
+  Transport& replicas = context_.replica_group;
+  context_.streams.run(
+      Stream::kCompute, "average",
+      {.writes = c10::fmap(sums, [](const Slab& sum) { return sum.use(); })}, [&] {
+        for (std::size_t i = 0; i < sums.size(); ++i)
+          context_.offloader->load(Stream::kCompute, parts[i], sums[i]);
+        context_.runtime.communicate("average", all, [&replicas, all](Stream stream) {
+          replicas.all_reduce(stream, all, ReduceOp::kSum);
+        });
+        for (std::size_t i = 0; i < sums.size(); ++i)
+          context_.offloader->store(Stream::kCompute, sums[i], parts[i], 1.0 / replicas.size());
+      });
+  context_.count_replica_traffic(static_cast<std::int64_t>(all.nbytes()));
 }
 
 std::vector<Gradient> Gradients::of(const std::vector<int>& parameters,
@@ -78,17 +109,19 @@ std::vector<Gradient> Gradients::of(const std::vector<int>& parameters,
           sums_.covers(context_.layout.parameters[parameter].flat) == Sums::Covers::kThisReplica;
       found.push_back(
           sums_.gradient(parameter, *scale * (is_own ? context_.replica_group.size() : 1)));
-      found.back().is_replicas_own = is_own;
+      found.back().is_replicas_own = is_own && context_.keeps_replicas_apart[parameter];
     }
   }
   return found;
 }
 
-std::vector<Gradient> Gradients::of_all_replicas(const Attendance& attendance, int parameter) {
+std::vector<Gradient> Gradients::of_all_replicas(const Attendance& attendance,
+                                                 const std::vector<int>& parameters) {
   const std::vector<Ledger::Share> shares = complete(attendance);
-  reducer_.sum_replicas(context_.layout.parameters[parameter].flat);
+  for (const int parameter : parameters)
+    reducer_.sum_replicas(context_.layout.parameters[parameter].flat);
   reducer_.await();
-  return of({parameter}, shares);
+  return of(parameters, shares);
 }
 
 at::Tensor Gradients::clip(const Attendance& attendance, const std::vector<int>& parameters,
@@ -103,7 +136,7 @@ at::Tensor Gradients::clip(const Attendance& attendance, const std::vector<int>&
 void Gradients::clamp(const Attendance& attendance, const std::vector<int>& parameters,
                       double limit) {
   Offloader& offloader = *context_.offloader;
-  for (const Gradient& gradient : of(parameters, complete(attendance))) {
+  for (const Gradient& gradient : of_all_replicas(attendance, parameters)) {
     context_.streams.run(Stream::kCompute, "clamp", {.writes = {gradient.sum.use()}}, [&] {
       const at::Tensor most =
           at::full({}, limit / gradient.scale, at::dtype(at::kDouble).device(offloader.home()));
@@ -133,7 +166,7 @@ at::Tensor Gradients::unscale(const Attendance& attendance, const std::vector<in
 }
 
 at::Tensor Gradients::whole(const Attendance& attendance, int parameter) {
-  const std::vector<Gradient> found = of_all_replicas(attendance, parameter);
+  const std::vector<Gradient> found = of_all_replicas(attendance, {parameter});
   if (found.empty()) return {};
   at::Tensor values = assemble(context_, parameter, found[0].sum);
   values.mul_(found[0].scale);
@@ -142,7 +175,7 @@ at::Tensor Gradients::whole(const Attendance& attendance, int parameter) {
 }
 
 void Gradients::replace(const Attendance& attendance, int parameter, const at::Tensor& values) {
-  const Gradient gradient = of_all_replicas(attendance, parameter).at(0);
+  const Gradient gradient = of_all_replicas(attendance, {parameter}).at(0);
   const Layout& layout = context_.layout;
   const Parameter& shapes = layout.parameters[parameter];
   const Transfer transfer{

@@ -55,7 +55,10 @@ class Gradients {
   // The ledger's, and then for each flat whether it has yet to be reduced.
   std::vector<double> counts() const;
 
-  std::vector<Gradient> of_all_replicas(const Attendance& attendance, int parameter);
+  // Of a flat whose replicas are kept apart for some of its parameters.
+  void average_the_rest(int flat, const std::vector<Ledger::Share>& shares);
+  std::vector<Gradient> of_all_replicas(const Attendance& attendance,
+                                        const std::vector<int>& parameters);
   at::Tensor norm(std::span<const Gradient> gradients, double norm_type);
   // Combines what `measure` gives for the parts of the gradients' sums, as a double on the device.
   // Combined over the copy group, that has each element once. `op` is kSum or kMax.

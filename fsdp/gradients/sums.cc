@@ -7,11 +7,13 @@ namespace lockstep::internal {
 Sums::Sums(ModelContext& context)
     : context_(context),
       flats_(context.layout.flats.size()),
-      factors_(context.layout.parameters.size()) {}
+      factors_(context.layout.parameters.size()),
+      is_averaged_(context.layout.parameters.size()) {}
 
 const Slab& Sums::open(int flat, Covers after) {
   const Flat& shape = context_.layout.flats[flat];
   apply_factors(shape);
+  for (const int parameter : shape.parameters) is_averaged_[parameter] = false;
   FlatState& state = flats_[flat];
   if (!state.sum.defined())
     state.sum = context_.offloader->allocate(shape.tier, shape.owned.size(), shape.master_dtype);
@@ -22,6 +24,16 @@ const Slab& Sums::open(int flat, Covers after) {
 const Slab& Sums::open_to_replicas(int flat) {
   flats_[flat].covers = Covers::kEveryRank;
   return flats_[flat].sum;
+}
+
+std::vector<Slab> Sums::take_to_average(std::span<const int> parameters) {
+  std::vector<Slab> sums;
+  for (const int parameter : parameters) {
+    if (!is_averaged_[parameter] && sum_of(parameter).numel() > 0)
+      sums.push_back(sum_of(parameter));
+    is_averaged_[parameter] = true;
+  }
+  return sums;
 }
 
 Gradient Sums::gradient(int parameter, double scale) const {

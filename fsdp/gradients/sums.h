@@ -31,6 +31,11 @@ class Sums {
   // For adding the replicas' sums up. They have the same factors, which can therefore wait.
   const Slab& open_to_replicas(int flat);
 
+  // In a sum that covers this replica. Returns those of the parameters whose sums have been added
+  // to since the
+  // last call, for the caller to give each replica their mean.
+  std::vector<Slab> take_to_average(std::span<const int> parameters);
+
   // The parameter's flat must have been reduced.
   Gradient gradient(int parameter, double scale) const;
   // Multiplies their sums by a scalar tensor. This is put off, so that an optimizer can fold it
@@ -55,6 +60,7 @@ class Sums {
   ModelContext& context_;
   std::vector<FlatState> flats_;
   std::vector<at::Tensor> factors_;  // By parameter.
+  std::vector<bool> is_averaged_;
 };
 
 }  // namespace lockstep::internal

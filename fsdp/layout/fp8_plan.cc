@@ -1,7 +1,9 @@
 #include "lockstep/fsdp/layout/fp8_plan.h"
 
+#include <torch/version.h>
 #include <algorithm>
 #include <set>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -14,6 +16,8 @@ namespace lockstep::internal {
 namespace {
 
 void check_device(c10::Device device) {
+  if (device.is_cpu() && std::pair(TORCH_VERSION_MAJOR, TORCH_VERSION_MINOR) < std::pair(2, 11))
+    throw Error("FP8 on a CPU needs libtorch 2.11 or later, and this is " TORCH_VERSION);
   constexpr int kFirstWithFp8 = 89;
   if (!device.is_cuda() || compute_capability(device) >= kFirstWithFp8) return;
   throw Error(absl::StrCat("FP8 needs a GPU of compute capability 8.9 or more, and the ",

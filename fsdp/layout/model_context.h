@@ -97,7 +97,7 @@ struct ModelContext {
   bool is_summed_apart(int flat) const {
     const Flat& shape = layout.flats[flat];
     return replica_group.size() > 1 && layout.units[shape.unit].stages.size() == 1 &&
-           std::ranges::all_of(shape.parameters,
+           std::ranges::any_of(shape.parameters,
                                [&](int parameter) { return keeps_replicas_apart[parameter]; });
   }
   // For an all-reduce over the replicas, or two exchanges that do the same.

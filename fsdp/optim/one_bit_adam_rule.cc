@@ -111,7 +111,7 @@ class OneBitAdamRule final : public UpdateRule {
       state = {0, {{"exp_avg", zeros()}, {"exp_avg_sq", zeros()}}};
       adamw_->set_state(target.parameter, state);
     }
-    state.residual = zeros();
+    if (context_.replica_group.size() > 1) state.residual = zeros();
     return frozen_[target.parameter] = state;
   }
 

@@ -116,10 +116,12 @@ class StageRun {
   void receive_all_before(const Turn& turn) {
     const Runtime::Lock lock(model_.runtime);
     if (!engine_.neighbours().runs_on_device()) return;
-    for (const Way way : {Way::kForward, Way::kBackward}) {
-      while (!inbox(way).on_their_way.empty() && inbox(way).on_their_way.front().second < turn)
-        receive_next(way);
-    }
+    const auto next_turn = [&](Way way) {
+      return inbox(way).on_their_way.empty() ? turn : inbox(way).on_their_way.front().second;
+    };
+    while (std::min(next_turn(Way::kForward), next_turn(Way::kBackward)) < turn)
+      receive_next(next_turn(Way::kForward) < next_turn(Way::kBackward) ? Way::kForward
+                                                                        : Way::kBackward);
   }
 
   Neighbours::Message await(Way way, const Key& key) {

@@ -136,6 +136,9 @@ TEST(SpreadExperts, FollowTheRequestersAutocast) {
       EXPECT_EQ(result.scalar_type(), at::kBFloat16);
       EXPECT_TRUE(is_close(result, in.through(seeded(world, at::kFloat))));
       result.sum().backward();
+    } else {
+      const Inputs in(world, 2, 6, 5, at::kFloat);
+      EXPECT_TRUE(is_close(in.through(layer), in.plainly(seeded(world, at::kFloat)), 1e-4));
     }
     EXPECT_EQ(sharded.full_gradient(layer->parameters()[0]).scalar_type(), at::kFloat);
   });
@@ -163,7 +166,7 @@ TEST(SpreadExperts, TakeAsManyCollectivesAndOperatorsForTenTimesTheExperts) {
 
 TEST(SpreadExperts, CanBeReadAndWrittenButNotDifferentiatedElsewhere) {
   on_ranks(4, [](const World& world) {
-    const Experts layer = seeded(world);
+    Experts layer = seeded(world);
     const Experts plain = seeded(world);
     const ShardedModel sharded = fully_shard(*layer, world, ShardOptions().expert_parallel(2));
     const at::Tensor up = layer->parameters()[0];

@@ -62,14 +62,14 @@ TestModel make_blocks(bool recomputes = false) {
     const auto block = net->register_module(name, std::make_shared<torch::nn::Module>());
     const auto run = [up = block->register_module("0", torch::nn::Linear(32, 64)),
                       down = block->register_module("1", torch::nn::Linear(64, 32))](
-                         const at::Tensor& x) mutable { return x + down(up(x).tanh()); };
-    plan.layer({name}, blocks.emplace_back([run, recomputes](const at::Tensor& x) mutable {
+                         const at::Tensor& x) { return x + down->forward(up->forward(x).tanh()); };
+    plan.layer({name}, blocks.emplace_back([run, recomputes](const at::Tensor& x) {
       return recomputes ? recompute(run, x) : run(x);
     }));
   }
   const auto loss = [head = net->register_module("head", torch::nn::Linear(32, 3))](
-                        const PipelinePlan::Tensors& in, const MicroBatch& /*batch*/) mutable {
-    return head(in[0]).to(at::kFloat).sin().sum();
+                        const PipelinePlan::Tensors& in, const MicroBatch& /*batch*/) {
+    return head->forward(in[0]).to(at::kFloat).sin().sum();
   };
   const auto micro_batch = [first = net->parameters().front()](const Batch& batch) {
     return MicroBatch{
@@ -77,7 +77,7 @@ TestModel make_blocks(bool recomputes = false) {
         {},
         1};
   };
-  const auto whole_loss = [=, loss = loss](const Batch& batch) mutable {
+  const auto whole_loss = [=](const Batch& batch) {
     return loss({blocks[1](blocks[0](micro_batch(batch).data[0]))}, {});
   };
   return {net, whole_loss,
@@ -164,6 +164,16 @@ TEST_F(Fp8, IsCloseToFloatWhenItIsCutOrSplit) {
         EXPECT_LT(error, 0.15) << name;
       }
     }
+  });
+}
+
+TEST_F(Fp8, DoesNotRoundCopiesOfAWeight) {
+  on_ranks(2, [](const World& world) {
+    const auto [plain, model, sharded] = in_fp8(world, {}, false, at::kFloat);
+    const at::Tensor weight = model.parameter("a.0.weight").detach();
+    const at::Tensor expected = plain.parameter("a.0.weight").detach();
+    EXPECT_TRUE(is_close(weight.clone(), expected));
+    EXPECT_TRUE(is_close(at::zeros_like(expected).lerp_(weight, 1), expected));
   });
 }
 

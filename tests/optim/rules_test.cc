@@ -45,7 +45,7 @@ TEST_F(Rules, EachGroupHasItsOwnAndAJoinedRankAdoptsANewOne) {
     optim::AdamW first(std::vector{plain.parameter("0.weight")});
     optim::SGD second(std::vector{plain.parameter("1.bias")}, sgd);
     Join join(world);
-    if (world.rank() == 0) optimizer.add_param_group({{model.parameter("1.bias")}, sgd.clone()});
+    if (world.rank() == 0) optimizer.add_param_group(group_of({model.parameter("1.bias")}, sgd));
     for (std::uint64_t step = 0; step < 2; ++step) {
       plain.zero_grad();
       plain.loss({step}).backward();
@@ -58,10 +58,10 @@ TEST_F(Rules, EachGroupHasItsOwnAndAJoinedRankAdoptsANewOne) {
     join.finish();
     expect_same_weights(model, plain);
     EXPECT_THAT(
-        [&] { optimizer.add_param_group({{model.parameter("0.bias")}, MuonOptions().clone()}); },
+        [&] { optimizer.add_param_group(group_of({model.parameter("0.bias")}, MuonOptions())); },
         throws("'0.bias' has the shape [8]"));
     EXPECT_THAT(
-        [&] { Optimizer(sharded, {{sharded.parameters(), OneBitAdamOptions(0.1, 0).clone()}}); },
+        [&] { Optimizer(sharded, {group_of(sharded.parameters(), OneBitAdamOptions(0.1, 0))}); },
         throws("compress_after of at least 1"));
   });
 }
@@ -81,8 +81,8 @@ struct Table {
                                 .mesh(Mesh(world, {{"replicate", replicas}, {"shard"}}))
                                 .offload(offload))),
         optimizer(sharded,
-                  {{sharded.parameters(),
-                    OneBitAdamOptions(0.02, kWarmUp).betas({0.9, 0.99}).weight_decay(0).clone()}}) {
+                  {group_of(sharded.parameters(),
+                            OneBitAdamOptions(0.02, kWarmUp).betas({0.9, 0.99}).weight_decay(0))}) {
   }
 
   // Rank r has every (r + 1)th step. The last 10 rows come only after the warm-up, and the very
@@ -177,7 +177,7 @@ TEST_F(Rules, OneBitAdamFollowsAdamWithAFrozenVarianceInFewBytes) {
 
 TEST_F(Rules, OneBitAdamResumesWithTheSameBitsAndOnOtherReplicas) {
   on_ranks(4, [&](const World& world) {
-    Table first(world, 2);
+    Table first(world, 2, NVMeOffloadPolicy(folder_));
     first.train_until(6);
     first.checkpointer().save(folder_ / "saved");
     const at::Tensor saved = first.values();
@@ -195,6 +195,31 @@ TEST_F(Rules, OneBitAdamResumesWithTheSameBitsAndOnOtherReplicas) {
   });
 }
 
+TEST_F(Rules, OneBitAdamSharesAUnitWithAnotherRule) {
+  on_ranks(2, [](const World& world) {
+    const auto [plain, model, sharded] = make_twins(
+        world, [] { return make_mlp(1, 128); },
+        [](ShardOptions& options) { options.strategy(Strategy::kDdp); });
+    Optimizer optimizer(sharded, {group_of({model.parameter("0.weight")}, OneBitAdamOptions(0, 1)),
+                                  group_of({model.parameter("0.bias")}, optim::SGDOptions(0.1))});
+    optim::SGD reference(std::vector{plain.parameter("0.bias")}, 0.1);
+    std::vector<std::int64_t> traffic;
+    for (std::uint64_t step = 0; step < 3; ++step) {
+      reference.zero_grad();
+      for (std::uint64_t half = 0; half < 4; half += 2) {
+        ((plain.loss({step + half}) + plain.loss({step + half + 1})) / 2).backward();
+        model.loss({step + half + world.rank()}).backward();
+        sharded.sync_gradients();
+      }
+      reference.step();
+      optimizer.step();
+      traffic.push_back(sharded.stats().replica_traffic_bytes);
+    }
+    expect_same_weights(model, plain);
+    EXPECT_LT(50 * (traffic[2] - traffic[1]), traffic[0]);
+  });
+}
+
 TEST_F(Rules, AfterOneBitAdamOthersStillGetTheWholeGradient) {
   on_ranks(2, [](const World& world) {
     Table table(world, 2);
@@ -205,7 +230,7 @@ TEST_F(Rules, AfterOneBitAdamOthersStillGetTheWholeGradient) {
     EXPECT_GE(table.sharded.clip_grad_norm_(1e9).item<double>(),
               before.grad().norm().item<double>());
     EXPECT_TRUE(is_close(table.sharded.full_gradient(table.rows->weight), before.grad(), 1e-10));
-    Optimizer sgd(table.sharded, {{table.sharded.parameters(), optim::SGDOptions(1).clone()}});
+    Optimizer sgd(table.sharded, {group_of(table.sharded.parameters(), optim::SGDOptions(1))});
     table.loss(table.rows->weight, 0, world.rank()).backward();
     sgd.step();
     EXPECT_TRUE(is_close(table.values(), before - (2 * before.grad()), 1e-10));

@@ -17,7 +17,8 @@ class PlainMuon : public torch::optim::Optimizer {
 
   PlainMuon(const std::vector<torch::optim::OptimizerParamGroup>& groups,
             const torch::optim::AdamWOptions& defaults)
-      : Optimizer(groups, defaults.clone()), rest_({groups.back()}, defaults) {}
+      : Optimizer(groups, std::make_unique<torch::optim::AdamWOptions>(defaults)),
+        rest_({groups.back()}, defaults) {}
 
   at::Tensor step(LossClosure /*closure*/) override {
     const c10::AutoGradMode no_grad(false);

@@ -242,7 +242,7 @@ Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
         if constexpr (std::is_same_v<Stock, optim::AdamW>) {
           if (kind != OptimizerKind::kMuon) return AdamW(sharded, groups, defaults);
           const auto muon = MuonOptions(defaults.lr()).momentum(PlainMuon::kMomentum);
-          return Optimizer(sharded, {{groups[0].params(), muon.clone()}, groups[1]});
+          return Optimizer(sharded, {group_of(groups[0].params(), muon), groups[1]});
         } else {
           return Optimizer::wrap<Stock>(sharded, groups, defaults,
                                         kind == OptimizerKind::kLambPerTensor

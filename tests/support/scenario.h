@@ -87,6 +87,10 @@ Twins make_twins(const World& world, const ModelFactory& factory,
 // Matrices and the rest are separate groups, with different options.
 std::unique_ptr<torch::optim::Optimizer> make_reference_optimizer(OptimizerKind kind,
                                                                   const TestModel& model);
+inline torch::optim::OptimizerParamGroup group_of(std::vector<at::Tensor> parameters,
+                                                  const torch::optim::OptimizerOptions& options) {
+  return {std::move(parameters), options.clone()};
+}
 Optimizer make_optimizer(OptimizerKind kind, const ShardedModel& sharded,
                          const std::optional<std::vector<at::Tensor>>& parameters = {});
 void expect_same_weights(const TestModel& actual, const TestModel& expected,

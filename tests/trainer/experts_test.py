@@ -22,6 +22,7 @@ FAMILIES = {
         "moe_intermediate_size": 12,
         "num_hidden_layers": 3,
         "mlp_only_layers": [1],
+        "use_qk_norm": True,
     },
 }
 

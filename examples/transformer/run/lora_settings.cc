@@ -58,14 +58,15 @@ Names linear_layers_of(const ModelConfig& config) {
   return names;
 }
 
-void refuse_experts(const LoraOptions& lora) {
+void refuse_experts(const LoraOptions& lora, const LlamaConfig& config) {
+  Names frozen{"gate", "experts", "w1", "w2", "w3", "gate_up_proj", "block_sparse_moe", "mlp"};
+  if (config.mixing_layers() == config.num_hidden_layers)
+    frozen.insert(frozen.end(), {"gate_proj", "up_proj", "down_proj"});
   for (const Names* names : {&lora.targets(), &lora.modules_to_save()}) {
     for (const std::string& name : *names) {
-      for (const char* own :
-           {"gate", "experts", "w1", "w2", "w3", "gate_up_proj", "block_sparse_moe"}) {
-        if (names_any(own, {name}))
-          fail("LoRA cannot train '", name, "': a mixture's experts and router stay frozen");
-      }
+      if (std::ranges::any_of(frozen,
+                              [&](const std::string& own) { return names_any(own, {name}); }))
+        fail("LoRA cannot train '", name, "': a mixture's experts and router stay frozen");
     }
   }
 }
@@ -152,7 +153,8 @@ void settle_lora(TrainOptions& options, const ModelConfig& config,
   if (options.checkpoints.save && !options.checkpoints.save_frozen)
     check_base_will_remain(config, resume_point);
   refuse_tied_head(*lora, config);
-  if (config.mixture() != nullptr) refuse_experts(*lora);
+  if (config.mixture() != nullptr)
+    refuse_experts(*lora, std::get<LlamaConfig>(config.architecture));
   const bool is_gpt2 = std::holds_alternative<Gpt2Config>(config.architecture);
   if (lora->targets().empty()) lora->targets(linear_layers_of(config));
   std::string base = base_folder_of(config, resume_point);

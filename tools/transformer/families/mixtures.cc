@@ -65,6 +65,9 @@ Architecture read_qwen3_moe(ConfigJson& json) {
   config.qkv_bias = config.output_bias = json.flag("attention_bias").value_or(false);
   const std::optional<std::int64_t> window = read_window(json);
   if (json.flag("use_sliding_window").value_or(false)) slide_everywhere(config, window);
+  json.require("qkv_bias", {"false"});
+  json.require("use_qk_norm", {"true"});
+  json.require("shared_expert_intermediate_size", {"0"});
   json.ignore({"max_window_layers"});  // transformers does not read it for this family.
   MixtureConfig mixture =
       read_mixture(json, {.experts = 128,
