@@ -19,7 +19,7 @@ MIXTRAL = {
     "num_key_value_heads": 8,
     "num_local_experts": 16,
     "num_experts_per_tok": 2,
-    "router_aux_loss_coef": 0,
+    "router_aux_loss_coef": 0.0,
 }
 PEER = "transformers under FSDP2"
 

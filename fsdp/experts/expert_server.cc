@@ -1,6 +1,7 @@
 #include "lockstep/fsdp/experts/expert_server.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <algorithm>
@@ -21,7 +22,10 @@ namespace {
 constexpr int kDtypes = static_cast<int>(at::ScalarType::NumOptions);
 
 at::Tensor random_state(c10::Device device) {
-  return at::globalContext().defaultGenerator(device).get_state();
+  const at::Tensor on_host = at::globalContext().defaultGenerator(c10::kCPU).get_state();
+  return device.is_cpu()
+             ? on_host
+             : at::cat({on_host, at::globalContext().defaultGenerator(device).get_state()});
 }
 
 at::Tensor no_rows(std::int64_t width, at::ScalarType dtype, c10::Device device) {

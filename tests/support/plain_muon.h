@@ -46,11 +46,19 @@ class PlainMuon : public torch::optim::Optimizer {
  private:
   static at::Tensor orthogonalised(const at::Tensor& matrix) {
     if (matrix.size(0) > matrix.size(1)) return orthogonalised(matrix.t()).t();
+    // Lockstep's own products, since another order of their sums would round differently in bf16.
+    const at::ScalarType dtype = matrix.is_cpu() ? at::kFloat : at::kBFloat16;
+    const auto add_product = [&](const at::Tensor& sum, const at::Tensor& a, const at::Tensor& b,
+                                 double beta, double alpha) {
+      return at::baddbmm(sum.to(dtype), a.to(dtype).unsqueeze(0), b.to(dtype).unsqueeze(0), beta,
+                         alpha)[0]
+          .to(at::kBFloat16);
+    };
     at::Tensor x = matrix.to(at::kBFloat16);
     x = x / x.norm().clamp_min(1e-7);
     for (int step = 0; step < 5; ++step) {
-      const at::Tensor gram = x.mm(x.t());
-      x = x.addmm(gram.addmm(gram, gram, -4.7750, 2.0315), x, 3.4445);
+      const at::Tensor gram = add_product(x.new_zeros({}), x, x.t(), 0, 1);
+      x = add_product(x, add_product(gram, gram, gram, -4.7750, 2.0315), x, 3.4445, 1);
     }
     return x;
   }

@@ -98,4 +98,6 @@ def test_random_combinations_resume_on_another_number_of_ranks(tmp_path, seed):
     again = ["--model=base", "--resume=run/step-3", "--output=again", "--precision=fp8"]
     again += [*layout(1, 1), "--pipeline_parallel=1", "--expert_parallel=1", "--replicas=3"]
     rest, _ = train(tmp_path, 3, *again)
-    assert losses_in(rest) == pytest.approx(losses_in(whole)[3:], rel=5e-2)
+    assert losses_in(rest)[0] == pytest.approx(losses_in(whole)[3], rel=1e-2)
+    # From then on, other replicas compress differently.
+    assert losses_in(rest) == pytest.approx(losses_in(whole)[3:], rel=0.1)
