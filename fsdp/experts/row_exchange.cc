@@ -1,5 +1,7 @@
 #include "lockstep/fsdp/experts/row_exchange.h"
 
+#include <ATen/core/functional.h>
+
 #include <numeric>
 
 #include "lockstep/kernels/layer_kernels.h"

@@ -142,7 +142,8 @@ class OneBitAdamRule final : public UpdateRule {
       piece.momentum->div_(piece.root)
           .lerp_(gradient->mul_(scale).div_(piece.root).clamp_(-most, most), 1 - beta1);
       if (target.is_replicas_own) piece.residual.emplace(context_, piece_of(state.residual));
-      if ((wave_elements_ += piece.param.numel()) >= kPiecesInWave * length) finish_wave();
+      wave_elements_ += piece.param.numel();
+      if (wave_elements_ >= kPiecesInWave * length) finish_wave();
     }
   }
 

@@ -107,7 +107,7 @@ TEST(SpreadExperts, GiveTheGradientsOfWhateverEachRankDoes) {
       if (rank == 1) first.tokens = first.tokens * std::numeric_limits<double>::infinity();
       const at::Tensor a = run(first).square().sum();
       const c10::AutoGradMode mode(rank != 2);
-      const at::Tensor b = run(second).square().sum();
+      at::Tensor b = run(second).square().sum();
       if (rank == 2) return b;
       if (rank == 1) return torch::autograd::grad({b}, {second.tokens})[0];
       a.backward({}, /*retain_graph=*/true);

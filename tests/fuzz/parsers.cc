@@ -114,7 +114,7 @@ bool parse_tokens(std::string_view input) {
       const transformer::Sample sample = file.read(i, files);
       require(sample.tokens.size() >= 2 && std::ssize(sample.tokens) <= kFormat.seq_len + 1,
               "a sample's length");
-      require(transformer::make_batch({sample}, kFormat.seq_len).target_count > 0, "no target");
+      require(transformer::make_batch({{sample}}).target_count > 0, "no target");
       for (const auto token : sample.tokens)
         require(token >= 0 && token < kFormat.vocab_size, "a token");
     }
@@ -127,7 +127,7 @@ bool parse_config(std::string_view input) {
         transformer::find_model_config(store("config.json", input));
     require(config.vocab_size() > 0 && config.positions() > 0 && config.width() > 0, "a size");
     try {
-      transformer::find_model_config(store("config.json", config.json));
+      transformer::find_model_config(store("config.json", config.json("float32")));
     } catch (const std::exception& error) {
       require(false, error.what());
     }

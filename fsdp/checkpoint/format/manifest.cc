@@ -60,6 +60,7 @@ std::string manifest_text(const Manifest& manifest) {
   json contents = {{"serial", manifest.serial},
                    {"ranks", manifest.ranks},
                    {"finite", manifest.is_finite},
+                   {"version", kFormatVersion},
                    {"files", json::object()}};
   for (const auto& [name, record] : manifest.files) {
     contents["files"][name] = {{"bytes", record.bytes}, {"crc32c", record.checksums}};
@@ -97,6 +98,8 @@ Manifest read_manifest(const fs::path& path) {
   if (file.count(file.root(), "crc32c") != checksum_of(contents.dump())) {
     file.fail("it does not match its own checksum");
   }
+  if ((version >= 3 || contents.contains("version")) && file.count(contents, "version") != version)
+    file.fail("it names two format versions");
   return manifest;
 }
 
