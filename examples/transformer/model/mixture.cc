@@ -43,7 +43,8 @@ Routed MixtureImpl::forward(const at::Tensor& x, const at::Tensor& is_real) {
   const double noise = is_training() ? config.jitter_noise : 0;
   const at::Tensor tokens = noise > 0 ? x * torch::empty_like(x).uniform_(1 - noise, 1 + noise) : x;
   const at::Tensor logits = gate(tokens);
-  const at::Tensor odds = logits.softmax(-1, c10::promoteTypes(logits.scalar_type(), at::kFloat));
+  const at::Tensor odds =
+      logits.to(c10::promoteTypes(logits.scalar_type(), at::kFloat)).softmax(-1);
   auto [gates, choices] = odds.topk(config.chosen);
   if (config.normalises_gates) gates = gates / gates.sum(-1, /*keepdim=*/true);
 

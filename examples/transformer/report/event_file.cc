@@ -91,6 +91,10 @@ void EventFile::write_step(const StepReport& report) {
                          scalar("grad_norm", report.grad_norm), scalar("step_s", report.seconds),
                          scalar("exposed_s", report.exposed_seconds),
                          scalar("peak_memory_bytes", static_cast<double>(report.peak_memory_bytes)),
+                         report.replica_traffic_bytes > 0
+                             ? scalar("replica_traffic_bytes",
+                                      static_cast<double>(report.replica_traffic_bytes))
+                             : "",
                          report.utilisation ? scalar("mfu", *report.utilisation) : "",
                          report.routers ? scalar("router_loss", report.routers->loss) +
                                               scalar("expert_imbalance", report.routers->imbalance)

@@ -24,8 +24,9 @@ void MetricsFile::write_step(const StepReport& report) {
       {"step_s", report.seconds},
       {"exposed_s", report.exposed_seconds},
       {"peak_memory_bytes", report.peak_memory_bytes},
-      {"replica_traffic_bytes", report.replica_traffic_bytes},
   };
+  if (report.replica_traffic_bytes > 0)
+    line["replica_traffic_bytes"] = report.replica_traffic_bytes;
   if (report.utilisation) line["mfu"] = *report.utilisation;
   if (report.routers) {
     line["router_loss"] = report.routers->loss;
