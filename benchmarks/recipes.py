@@ -14,10 +14,20 @@ from rows import Row, pair, ratios, run_engine
 from teams import flags_for, trainer
 
 STEPS = 2000
-RECIPE = (
-    "--model=tiny --seq_len=64 --batch_size=6 --lr=1e-3 --min_lr=1e-4 --schedule=cosine "
-    "--warmup_steps=100 --beta2=0.99 --weight_decay=0.1 --clip=1 --sample_tokens=0 --save=false"
-).split()
+RECIPE = [
+    "--model=tiny",
+    "--seq_len=64",
+    "--batch_size=6",
+    "--lr=1e-3",
+    "--min_lr=1e-4",
+    "--schedule=cosine",
+    "--warmup_steps=100",
+    "--beta2=0.99",
+    "--weight_decay=0.1",
+    "--clip=1",
+    "--sample_tokens=0",
+    "--save=false",
+]
 ELEVEN_MILLION = {
     "model_type": "gpt2",
     "vocab_size": 256,

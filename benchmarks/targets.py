@@ -1,8 +1,6 @@
 """Measures Lockstep against each of its targets for speed and memory, on two CPU ranks."""
 
 import argparse
-import dataclasses
-import json
 import os
 import statistics
 import subprocess

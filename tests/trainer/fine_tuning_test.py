@@ -3,9 +3,7 @@
 import json
 import random
 import shutil
-import struct
 
-import numpy as np
 import peft
 import pytest
 import torch

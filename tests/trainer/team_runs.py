@@ -15,10 +15,18 @@ GROUPED = {
     "num_key_value_heads": 2,
 }
 # Each step is a whole epoch, so that the layout does not change what is in it.
-FLAGS = (
-    "--model=base --data=a.bin,b.bin --val_data=a.bin,b.bin --deal=files --batch_size=2 "
-    "--accumulate=9 --epochs=3 --optimizer=sgd --lr=0.05 --clip=1"
-).split()
+FLAGS = [
+    "--model=base",
+    "--data=a.bin,b.bin",
+    "--val_data=a.bin,b.bin",
+    "--deal=files",
+    "--batch_size=2",
+    "--accumulate=9",
+    "--epochs=3",
+    "--optimizer=sgd",
+    "--lr=0.05",
+    "--clip=1",
+]
 
 
 def layout(context, tensor):

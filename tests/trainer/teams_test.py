@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from examples_and_losses import losses_of_sgd, mean_loss, with_new_adapter, write_examples
-from small_models import LLAMA, MODELS, make, open_folder
+from examples_and_losses import losses_of_sgd, mean_loss, with_new_adapter
+from small_models import MODELS, make, open_folder
 from team_runs import FLAGS, GPT2, GROUPED, layout, losses_in, write_data
-from trainer_job import SMALL_MODEL, column, run_ranks, train
+from trainer_job import column, run_ranks, train
 
 
 @pytest.mark.parametrize("settings", [GPT2, GROUPED], ids=["gpt2", "llama"])
