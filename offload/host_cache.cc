@@ -4,8 +4,10 @@
 #include <malloc.h>
 
 #include <algorithm>
-#include <bit>
-#include <list>
+#include <array>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "absl/base/no_destructor.h"
 #include "absl/container/flat_hash_map.h"
@@ -19,12 +21,62 @@ namespace {
 constexpr std::size_t kSmallestCached = 128 << 10;
 // Several optimizers may step in turn, each after different work.
 constexpr int kStepsRemembered = 8;
+// For the gaps between tensors. With less, a small model would map pages anew in every step.
+constexpr std::size_t kLeastSlack = 16 << 20;
 
-// Sixteen sizes for each doubling, so that tensors of slightly varying shape share blocks.
-std::size_t size_class(std::size_t bytes) {
-  const std::size_t step = std::bit_floor(bytes) / 16;
-  return (bytes + step - 1) / step * step;
+std::size_t whole_pages(std::size_t bytes) {
+  return (bytes + kPageBytes - 1) / kPageBytes * kPageBytes;
 }
+
+// Mapped pages that no tensor has. Neighbours merge, so that any shape can reuse any other's
+// memory.
+class IdleRuns {
+ public:
+  std::size_t bytes() const { return bytes_; }
+
+  void add(std::byte* data, std::size_t bytes) {
+    if (const auto after = by_address_.find(data + bytes); after != by_address_.end())
+      bytes += remove(after->first);
+    if (auto before = by_address_.lower_bound(data); before != by_address_.begin()) {
+      if (--before; before->first + before->second == data) {
+        data = before->first;
+        bytes += remove(data);
+      }
+    }
+    by_address_.emplace(data, bytes);
+    by_size_.emplace(bytes, data);
+    bytes_ += bytes;
+  }
+
+  // From the shortest run that has enough. Null if none has.
+  std::byte* take(std::size_t bytes) {
+    const auto found = by_size_.lower_bound({bytes, nullptr});
+    if (found == by_size_.end()) return nullptr;
+    std::byte* data = found->second;
+    if (const std::size_t rest = remove(data) - bytes; rest > 0) add(data + bytes, rest);
+    return data;
+  }
+
+  // Short runs go first, as they are of least use.
+  void unmap_all_but(std::size_t kept) {
+    while (bytes_ > kept) {
+      const std::size_t bytes = std::min(by_size_.begin()->first, whole_pages(bytes_ - kept));
+      unmap_pages(take(bytes), bytes);
+    }
+  }
+
+ private:
+  std::size_t remove(std::byte* data) {
+    const std::size_t bytes = by_address_.extract(data).mapped();
+    by_size_.erase({bytes, data});
+    bytes_ -= bytes;
+    return bytes;
+  }
+
+  std::map<std::byte*, std::size_t> by_address_;
+  std::set<std::pair<std::size_t, std::byte*>> by_size_;
+  std::size_t bytes_ = 0;
+};
 
 class HostCache final : public c10::Allocator {
  public:
@@ -34,7 +86,7 @@ class HostCache final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(std::size_t bytes) override {
-    void* data = bytes < kSmallestCached ? small_->raw_allocate(bytes) : take(size_class(bytes));
+    void* data = bytes < kSmallestCached ? small_->raw_allocate(bytes) : take(whole_pages(bytes));
     return {data, data, &release, c10::kCPU};
   }
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
@@ -44,23 +96,18 @@ class HostCache final : public c10::Allocator {
 
   void age() {
     const MutexLock lock(mutex_);
-    ++step_;
-    while (!idle_.empty() && idle_.front().step + kStepsRemembered < step_) free_oldest();
-    peak_ = std::min(peak_, live_bytes_ + idle_bytes_);
+    std::shift_right(peaks_.begin(), peaks_.end(), 1);
+    peaks_.front() = live_bytes_;
+    const bool is_unused = std::ranges::max(peaks_) == live_bytes_;
+    idle_.unmap_all_but(is_unused ? 0 : limit() - live_bytes_);
   }
 
   std::size_t idle_bytes() {
     const MutexLock lock(mutex_);
-    return idle_bytes_;
+    return idle_.bytes();
   }
 
  private:
-  struct Block {
-    void* data;
-    std::size_t bytes;
-    std::int64_t step;  // When it was released.
-  };
-
   static void release(void* data) {
     HostCache& cache = instance();
     // Most small blocks are told apart without the lock.
@@ -71,22 +118,14 @@ class HostCache final : public c10::Allocator {
 
   void* take(std::size_t bytes) {
     const MutexLock lock(mutex_);
-    void* data = nullptr;
-    // The latest is the likeliest to be in the processor's cache.
-    if (auto found = by_size_.find(bytes); found != by_size_.end()) {
-      data = found->second.back()->data;
-      idle_.erase(found->second.back());
-      found->second.pop_back();
-      if (found->second.empty()) by_size_.erase(found);
-      idle_bytes_ -= bytes;
-    } else {
-      const std::size_t peak = std::max(peak_, live_bytes_ + bytes);
-      while (live_bytes_ + idle_bytes_ + bytes > peak + (peak / 4)) free_oldest();
+    void* data = idle_.take(bytes);
+    if (data == nullptr) {
+      idle_.unmap_all_but(limit(bytes) - live_bytes_ - bytes);
       data = map_pages(bytes);
     }
     live_.emplace(data, bytes);
     live_bytes_ += bytes;
-    peak_ = std::max(peak_, live_bytes_);
+    peaks_.front() = std::max(peaks_.front(), live_bytes_);
     return data;
   }
 
@@ -94,34 +133,24 @@ class HostCache final : public c10::Allocator {
     const MutexLock lock(mutex_);
     const auto node = live_.extract(data);
     if (!node) return false;
-    const std::size_t bytes = node.mapped();
-    live_bytes_ -= bytes;
-    idle_bytes_ += bytes;
-    by_size_[bytes].push_back(idle_.insert(idle_.end(), {data, bytes, step_}));
+    live_bytes_ -= node.mapped();
+    idle_.add(static_cast<std::byte*>(data), node.mapped());
     return true;
   }
 
-  void free_oldest() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const Block block = idle_.front();
-    const auto same_size = by_size_.find(block.bytes);
-    same_size->second.pop_front();
-    if (same_size->second.empty()) by_size_.erase(same_size);
-    idle_.pop_front();
-    idle_bytes_ -= block.bytes;
-    unmap_pages(block.data, block.bytes);
+  // Of all that is mapped, once `more` is in use too.
+  std::size_t limit(std::size_t more = 0) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const std::size_t peak = std::max(std::ranges::max(peaks_), live_bytes_ + more);
+    return peak + std::max(peak / 16, kLeastSlack);
   }
 
   c10::Allocator* small_ = c10::GetDefaultCPUAllocator();
   Mutex mutex_;
   absl::flat_hash_map<void*, std::size_t> live_ ABSL_GUARDED_BY(mutex_);
-  // Both in the order of release.
-  std::list<Block> idle_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_map<std::size_t, std::list<std::list<Block>::iterator>> by_size_
-      ABSL_GUARDED_BY(mutex_);
   std::size_t live_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::size_t idle_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::size_t peak_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::int64_t step_ ABSL_GUARDED_BY(mutex_) = 0;
+  IdleRuns idle_ ABSL_GUARDED_BY(mutex_);
+  // The most that was in use in this step, and in each before it.
+  std::array<std::size_t, kStepsRemembered + 1> peaks_ ABSL_GUARDED_BY(mutex_){};
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // libtorch's CPU allocator returns large tensors to the system as soon as they are freed, so every
 // step pays page faults for all of its activations and gradients. This cache keeps them for reuse,
-// as the CUDA allocator does. It holds at most a quarter more than was recently in use at once.
+// as the CUDA allocator does. It holds at most a sixteenth, or 16 MiB, more than was recently in
+// use at once.
 #pragma once
 
 #include <cstdint>

@@ -4,6 +4,9 @@
 #include <c10/core/CPUAllocator.h>
 #include <gtest/gtest.h>
 
+#include <array>
+#include <random>
+
 namespace lockstep::internal {
 namespace {
 
@@ -28,19 +31,43 @@ TEST_F(HostCacheTest, AFreedBlockServesTheNextTensorOfAboutItsSize) {
 
 TEST_F(HostCacheTest, VaryingSizesDoNotPileUp) {
   for (std::int64_t size = kMiB; size <= 16 * kMiB; size += kMiB / 8) bytes(size);
-  EXPECT_LE(host_cache_idle_bytes(), 20 * kMiB);
+  EXPECT_LE(host_cache_idle_bytes(), 32 * kMiB);
 }
 
 TEST_F(HostCacheTest, WhatStepsDoNotUseIsGivenBack) {
   {
-    const at::Tensor once = bytes(8 * kMiB);
+    const at::Tensor once = bytes(64 * kMiB);
     bytes(kMiB);
   }
   for (int step = 0; step < 20; ++step) {
     bytes(kMiB);
     age_host_cache();
   }
-  EXPECT_EQ(host_cache_idle_bytes(), kMiB);
+  EXPECT_EQ(host_cache_idle_bytes(), 17 * kMiB);
+}
+
+TEST_F(HostCacheTest, SmallTensorsShareALargeOnesMemoryAndGiveItBack) {
+  const void* whole = bytes(6 * kMiB).data_ptr();
+  {
+    const std::array parts{bytes(kMiB), bytes(2 * kMiB), bytes(3 * kMiB)};
+    EXPECT_EQ(host_cache_idle_bytes(), 0);
+  }
+  EXPECT_EQ(bytes(6 * kMiB).data_ptr(), whole);
+}
+
+TEST_F(HostCacheTest, LiveTensorsKeepTheirValuesWhateverComesAndGoes) {
+  std::minstd_rand dice(1);
+  std::array<at::Tensor, 16> live;
+  for (int turn = 0; turn < 1000; ++turn) {
+    const auto slot = static_cast<std::int64_t>(dice() % live.size());
+    if (at::Tensor& old = live[slot]; old.defined()) {
+      ASSERT_TRUE(old.eq(slot).all().item<bool>()) << turn;
+      old.reset();
+    } else {
+      old = bytes((kMiB / 8) + static_cast<std::int64_t>(dice() % kMiB)).fill_(slot);
+    }
+    if (turn % 10 == 0) age_host_cache();
+  }
 }
 
 TEST_F(HostCacheTest, ServesTheRawInterfaceThatOneDnnUses) {
