@@ -16,6 +16,7 @@
 #include "lockstep/collectives/streams/host_streams.h"
 #include "lockstep/collectives/streams/timed_streams.h"
 #include "lockstep/collectives/transport/gloo_messenger.h"
+#include "lockstep/collectives/transport/host_routes.h"
 #include "lockstep/collectives/transport/pairwise_transport.h"
 #include "lockstep/collectives/transport/shared_segment.h"
 #include "lockstep/collectives/transport/shm_transport.h"
@@ -45,21 +46,28 @@ DeviceChoice agree_on_device(Runtime& runtime, const InitOptions& options) {
   return choice;
 }
 
-// Collective. Null if the ranks are to use something else.
-std::shared_ptr<Mailboxes> open_mailboxes(Runtime& runtime, TransportKind kind,
-                                          std::chrono::milliseconds timeout) {
+// Ranks count as neighbours only if the launcher and their addresses both say so.
+std::string host_name(const Rendezvous& met) {
+  const Placement& placement = met.placement;
+  if (placement.local_size == placement.size) return "";
+  return absl::StrCat(met.address, " ", placement.rank - std::max(placement.local_rank, 0));
+}
+
+// Collective. Null if this host's ranks are to use something else.
+std::shared_ptr<Mailboxes> open_mailboxes(Runtime& runtime, const std::vector<int>& neighbours,
+                                          TransportKind kind, std::chrono::milliseconds timeout) {
   const bool insists = kind == TransportKind::kSharedMemory;
-  if (runtime.size() == 1 || !(insists || kind == TransportKind::kAuto)) return nullptr;
-  const bool are_together = runtime.placement().local_size == runtime.size();
-  if (!runtime.channel().any(are_together ? "" : "apart", "init()").empty()) {
-    if (insists) throw Error("the shared-memory transport needs all ranks on one host");
-    return nullptr;
-  }
-  SharedSegment segment = share_memory(runtime.channel(), Mailboxes::bytes_for(runtime.size()));
+  if (!insists && kind != TransportKind::kAuto) return nullptr;
+  const auto count = static_cast<int>(neighbours.size());
+  if (insists && count < runtime.size())
+    throw Error("the shared-memory transport needs all ranks on one host");
+  SharedSegment segment = share_memory(runtime.channel(), neighbours.front(),
+                                       count > 1 ? Mailboxes::bytes_for(count) : 0, "init()");
   if (segment.memory) {
-    return std::make_shared<Mailboxes>(std::move(segment.memory), runtime.rank(), runtime.size(),
-                                       timeout);
+    const auto place = std::ranges::find(neighbours, runtime.rank()) - neighbours.begin();
+    return std::make_shared<Mailboxes>(std::move(segment.memory), place, count, timeout);
   }
+  if (segment.why_none.empty()) return nullptr;
   if (insists) runtime.monitor().raise(segment.why_none);
   if (runtime.rank() == 0) {
     TORCH_WARN("using Gloo, which is slower than shared memory, since ", segment.why_none);
@@ -97,23 +105,26 @@ TransportFactory transport_factory(const Rendezvous& met, const DeviceChoice& ch
   const auto within = [store = met.store](const std::string& prefix) {
     return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
   };
-  const std::shared_ptr<Mailboxes> mailboxes = open_mailboxes(runtime, choice.transport, timeout);
-  // Gloo connects every pair of ranks once, and all groups share those connections.
-  std::shared_ptr<Messenger> messenger;
-  if (!mailboxes && choice.transport != TransportKind::kNccl && met.placement.size > 1) {
-    messenger = connect_gloo(met, monitor);
+  const bool uses_nccl = choice.transport == TransportKind::kNccl;
+  HostRoutes routes{.rank = runtime.rank()};
+  if (!uses_nccl && runtime.size() > 1) {
+    routes.hosts = find_hosts(runtime.channel(), host_name(met));
+    const std::vector<int> neighbours = routes.neighbours();
+    routes.mailboxes = open_mailboxes(runtime, neighbours, choice.transport, timeout);
+    // Gloo connects every pair of ranks once, and all groups share those connections.
+    if (!routes.mailboxes || std::ssize(neighbours) < runtime.size())
+      routes.messenger = connect_gloo(met, monitor);
   }
   return [=, device = choice.device, &monitor](const std::vector<int>& ranks,
                                                const std::string& purpose) {
     const auto place = static_cast<int>(std::ranges::find(ranks, monitor.rank()) - ranks.begin());
     if (ranks.size() == 1) return make_pairwise_transport(nullptr, {ranks[0]}, 0);
-    if (!mailboxes && !messenger) {
+    if (uses_nccl) {
       return make_nccl_transport(
           within(absl::StrCat("nccl/", purpose, "/", absl::StrJoin(ranks, ","))), place,
           static_cast<int>(ranks.size()), device, timeout, monitor);
     }
-    std::unique_ptr<Transport> host = mailboxes ? make_shm_transport(mailboxes, ranks, place)
-                                                : make_pairwise_transport(messenger, ranks, place);
+    std::unique_ptr<Transport> host = routes.transport_for(ranks);
     return device.is_cpu() ? std::move(host) : make_staged_transport(std::move(host));
   };
 }

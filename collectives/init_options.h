@@ -11,7 +11,7 @@ namespace lockstep {
 
 /// What moves tensors between ranks.
 enum class TransportKind : std::uint8_t {
-  kAuto,  ///< NCCL on GPUs. On CPUs, shared memory if all ranks can map it, otherwise Gloo.
+  kAuto,  ///< NCCL on GPUs. On CPUs, shared memory within a host and Gloo between hosts.
   kGloo,  ///< On GPUs it goes through host memory, and ranks may share a GPU.
   kNccl,
   kSharedMemory,  ///< For ranks on one host. On GPUs it behaves as Gloo does.

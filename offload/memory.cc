@@ -33,8 +33,9 @@ std::int64_t usable_host_bytes() {
       kibibytes ? *kibibytes << 10 : std::numeric_limits<std::int64_t>::max();
   std::int64_t limit = 0;
   if (!(std::ifstream("/sys/fs/cgroup/memory.max") >> limit)) return available;
-  return std::min(available,
-                  limit - number_after("anon", "/sys/fs/cgroup/memory.stat").value_or(0));
+  for (const char* kind : {"anon", "shmem"})
+    limit -= number_after(kind, "/sys/fs/cgroup/memory.stat").value_or(0);
+  return std::min(available, limit);
 }
 
 }  // namespace

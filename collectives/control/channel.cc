@@ -18,14 +18,18 @@ Tally decode_tally(std::string_view bytes) {
 
 }  // namespace
 
-Channel::Channel(int size, TreeLinks links, Monitor& monitor, Timeline& timeline)
-    : size_(size), links_(std::move(links)), monitor_(monitor), timeline_(timeline) {}
+Channel::Channel(int rank, int size, TreeLinks links, Monitor& monitor, Timeline& timeline)
+    : rank_(rank), size_(size), links_(std::move(links)), monitor_(monitor), timeline_(timeline) {}
 
 std::string Channel::fold(std::string value, Merge merge, std::string_view purpose) {
   monitor_.check();
   ++folds_;
   const Monitor::Waiting waiting(monitor_);
   const Timeline::Scope timed(timeline_, Timeline::kWaits, purpose);
+  return travel(std::move(value), merge, purpose);
+}
+
+std::string Channel::travel(std::string value, Merge merge, std::string_view purpose) {
   const Deadline deadline = Clock::now() + monitor_.timeout();
   const int cancel = monitor_.failure_fd();
   std::string theirs;

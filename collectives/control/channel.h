@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -18,9 +19,13 @@ class Channel {
  public:
   using Merge = absl::FunctionRef<std::string(std::string_view, std::string_view)>;
 
-  Channel(int size, TreeLinks links, Monitor& monitor, Timeline& timeline);
+  Channel(int size, TreeLinks links, Monitor& monitor, Timeline& timeline)
+      : Channel(monitor.rank(), size, std::move(links), monitor, timeline) {}
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  virtual ~Channel() = default;
 
-  int rank() const { return monitor_.rank(); }
+  int rank() const { return rank_; }
   int size() const { return size_; }
 
   // Merges all ranks' values, always in the same order, and returns the result on every rank.
@@ -38,9 +43,15 @@ class Channel {
   // The trips up and down the tree so far.
   std::int64_t folds() const { return folds_; }
 
+ protected:
+  Channel(int rank, int size, TreeLinks links, Monitor& monitor, Timeline& timeline);
+
  private:
+  // Up and down the tree. A simulation has wires of its own.
+  virtual std::string travel(std::string value, Merge merge, std::string_view purpose);
   void check(IoStatus status, const Link& link, std::string_view purpose);
 
+  int rank_;
   int size_;
   TreeLinks links_;
   Monitor& monitor_;

@@ -1,6 +1,5 @@
 #include "lockstep/collectives/streams/host_streams.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include <array>
@@ -11,18 +10,10 @@
 
 #include "lockstep/collectives/control/mutex.h"
 #include "lockstep/collectives/control/uncaught.h"
-
-// Resolves to whichever OpenMP runtime libtorch has loaded, if any.
-extern "C" __attribute__((weak)) void omp_set_num_threads(int threads);
+#include "lockstep/collectives/streams/single_threaded.h"
 
 namespace lockstep::internal {
 namespace {
-
-// Otherwise each worker would start a team of its own, which spins on the cores that compute needs.
-void stay_single_threaded() {
-  at::get_num_threads();  // Runs libtorch's lazy per-thread set-up, which would undo the next line.
-  if (omp_set_num_threads != nullptr) omp_set_num_threads(1);
-}
 
 struct HostEvent : EventState {
   HostEvent(Stream stream, std::uint64_t tasks) : stream(stream), tasks(tasks) {}

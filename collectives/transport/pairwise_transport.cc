@@ -1,18 +1,21 @@
 #include "lockstep/collectives/transport/pairwise_transport.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
+#include "lockstep/collectives/transport/fragments.h"
+
 namespace lockstep::internal {
 namespace {
 
-// A reduction receives pieces of this size into a few slots, so that each is added while it is
+// A reduction passes pieces of this size through a few slots, so that each is added while it is
 // still in cache and the next ones are on their way.
 constexpr std::int64_t kPieceBytes = 2 << 20;
-constexpr std::size_t kSlots = 3;
+constexpr std::int64_t kSlots = 3;
 
 using Transfers = std::vector<std::unique_ptr<Messenger::Transfer>>;
 
@@ -20,9 +23,8 @@ void wait_for(const Transfers& transfers) {
   for (const auto& transfer : transfers) transfer->wait();
 }
 
-std::vector<at::Tensor> pieces_of(const at::Tensor& tensor) {
-  if (tensor.numel() == 0) return {};
-  return tensor.split(kPieceBytes / tensor.element_size());
+at::Tensor tensor_at(const std::byte* data, std::int64_t bytes) {
+  return at::from_blob(const_cast<std::byte*>(data), {bytes}, at::kByte);
 }
 
 class PairwiseTransport final : public Transport {
@@ -47,31 +49,16 @@ class PairwiseTransport final : public Transport {
     wait_for(transfers);
   }
 
-  // Adds the peers' values in a fixed order, whatever order they arrive in.
   void reduce_scatter(Stream stream, const at::Tensor& whole, ReduceOp op) override {
     if (size() == 1) return;
-    Transfers sends;
-    for (int distance = 1; distance < size(); ++distance) {
-      for (const at::Tensor& piece : pieces_of(part(whole, ahead(distance)))) {
-        sends.push_back(messenger_->send(stream, piece, members_[ahead(distance)]));
-      }
-    }
+    const Fragment all{0, static_cast<std::int64_t>(whole.nbytes()), whole.data_ptr()};
+    reduce(stream, {&all, 1}, whole.numel(), part(whole, rank()), op, /*adds=*/false);
+  }
 
-    const std::vector<at::Tensor> mine = pieces_of(part(whole, rank()));
-    const std::size_t count = mine.size() * (size() - 1);
-    const auto slot = [&](std::size_t i) {
-      return scratch(stream, i % kSlots, mine[i % mine.size()]);
-    };
-    std::array<std::unique_ptr<Messenger::Transfer>, kSlots> receives;
-    for (std::size_t posted = 0, added = 0; added < count; ++added) {
-      for (; posted < std::min(count, added + kSlots); ++posted) {
-        const int from = behind(1 + static_cast<int>(posted / mine.size()));
-        receives[posted % kSlots] = messenger_->receive(stream, slot(posted), members_[from]);
-      }
-      receives[added % kSlots]->wait();
-      combine(mine[added % mine.size()], slot(added), op);
-    }
-    wait_for(sends);
+  bool sums_fragments() const override { return size() > 1; }
+  void sum_fragments(Stream stream, std::span<const Fragment> fragments, const at::Tensor& into,
+                     bool adds) override {
+    reduce(stream, fragments, into.numel() * size(), into, ReduceOp::kSum, adds);
   }
 
   void all_reduce(Stream stream, const at::Tensor& tensor, ReduceOp op) override {
@@ -115,15 +102,62 @@ class PairwiseTransport final : public Transport {
   int ahead(int distance) const { return (rank() + distance) % size(); }
   int behind(int distance) const { return (rank() - distance + size()) % size(); }
 
-  at::Tensor scratch(Stream stream, std::size_t slot, const at::Tensor& like) {
+  // In each turn, a rank sends one piece ahead and receives one from as far behind. So the peers'
+  // values are added in a fixed order, and all ranks post a turn's transfers at the same point.
+  void reduce(Stream stream, std::span<const Fragment> fragments, std::int64_t numel,
+              const at::Tensor& into, ReduceOp op, bool adds) {
+    const int peers = size() - 1;
+    const auto start = [&](int owner) { return numel * owner / size() * into.element_size(); };
+    const auto distance = [&](std::int64_t turn) { return 1 + static_cast<int>(turn % peers); };
+    const auto offset = [&](std::int64_t turn) { return turn / peers * kPieceBytes; };
+    const auto bytes = [&](std::int64_t turn, int owner) {
+      return std::min(kPieceBytes, start(owner + 1) - start(owner) - offset(turn));
+    };
+    const auto arrival = [&](std::int64_t turn) { return scratch(stream, turn % kSlots); };
+    const auto post = [&](std::int64_t turn) {
+      Transfers transfers;
+      if (const std::int64_t count = bytes(turn, rank()); count > 0) {
+        transfers.push_back(messenger_->receive(stream, tensor_at(arrival(turn), count),
+                                                members_[behind(distance(turn))]));
+      }
+      const int to = ahead(distance(turn));
+      if (const std::int64_t count = bytes(turn, to); count > 0) {
+        const std::int64_t begin = start(to) + offset(turn);
+        const std::byte* piece = find_in_one_fragment(fragments, begin, count);
+        if (piece == nullptr) {
+          std::byte* packed = scratch(stream, kSlots + (turn % kSlots));
+          read_fragments(fragments, begin, count, packed);
+          piece = packed;
+        }
+        transfers.push_back(messenger_->send(stream, tensor_at(piece, count), members_[to]));
+      }
+      return transfers;
+    };
+
+    const PartReduction mine{fragments, start(rank()), into, op, adds, scratch(stream, 2 * kSlots)};
+    const std::int64_t longest = start(size()) - start(size() - 1);
+    const std::int64_t turns = (longest + kPieceBytes - 1) / kPieceBytes * peers;
+    std::array<Transfers, kSlots> posted;
+    for (std::int64_t next = 0, turn = 0; turn < turns; ++turn) {
+      for (; next < std::min(turns, turn + kSlots); ++next) posted[next % kSlots] = post(next);
+      wait_for(posted[turn % kSlots]);
+      if (const std::int64_t count = bytes(turn, rank()); count > 0) {
+        mine.take(offset(turn), {arrival(turn), arrival(turn) + count}, distance(turn) == 1,
+                  distance(turn) == peers);
+      }
+    }
+  }
+
+  std::byte* scratch(Stream stream, std::int64_t slot) {
     at::Tensor& bytes = scratch_[static_cast<std::size_t>(stream)][slot];
     if (!bytes.defined()) bytes = at::empty({kPieceBytes}, at::kByte);
-    return bytes.view(like.scalar_type()).narrow(0, 0, like.numel());
+    return static_cast<std::byte*>(bytes.data_ptr());
   }
 
   std::shared_ptr<Messenger> messenger_;
   std::vector<int> members_;
-  std::array<std::array<at::Tensor, kSlots>, kStreamCount> scratch_;
+  // For arrivals, for pieces that must be packed, and for a running total.
+  std::array<std::array<at::Tensor, (2 * kSlots) + 1>, kStreamCount> scratch_;
 };
 
 }  // namespace

@@ -38,14 +38,15 @@ FileDescriptor create(const std::string& name, std::size_t bytes) {
   return file;
 }
 
-FileDescriptor reopen(const std::string& path, const std::string& name) {
+FileDescriptor reopen(int owner, const std::string& path, const std::string& name) {
   // On another host, or in another container, the path leads to something else.
   std::error_code ignored;
   if (!std::filesystem::read_symlink(path, ignored).string().starts_with("/memfd:" + name)) {
-    throw Error("cannot see rank 0's memory, so it has another host, container or user");
+    throw Error(absl::StrCat("cannot see rank ", owner,
+                             "'s memory, so it has another host, container or user"));
   }
   FileDescriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
-  if (file.get() < 0) throw_errno("cannot open rank 0's shared memory");
+  if (file.get() < 0) throw_errno(absl::StrCat("cannot open rank ", owner, "'s shared memory"));
   return file;
 }
 
@@ -58,7 +59,8 @@ std::shared_ptr<std::byte> map(const FileDescriptor& file, std::size_t bytes) {
 
 }  // namespace
 
-SharedSegment share_memory(Channel& channel, std::size_t bytes) {
+SharedSegment share_memory(Channel& channel, int first, std::size_t bytes,
+                           std::string_view purpose) {
   SharedSegment segment;
   const auto attempt = [&](auto step) {
     try {
@@ -69,25 +71,27 @@ SharedSegment share_memory(Channel& channel, std::size_t bytes) {
   };
   FileDescriptor file;
   std::string offer;
-  if (channel.rank() == 0) {
+  if (channel.rank() == first && bytes > 0) {
     attempt([&] {
       std::random_device entropy;
       const std::string name = absl::StrCat("lockstep-", entropy(), "-", entropy());
       file = create(name, bytes);
-      offer = encode(absl::StrCat("/proc/", getpid(), "/fd/", file.get()), name);
+      offer = encode(first, absl::StrCat("/proc/", getpid(), "/fd/", file.get()), name);
     });
   }
-  offer = channel.any(std::move(offer), "init()");
-  if (!offer.empty()) {
+  const std::string offers = channel.concatenate(std::move(offer), purpose);
+  for (WireReader reader(offers); !reader.is_at_end();) {
+    int owner = 0;
+    std::string path;
+    std::string name;
+    reader.read(owner, path, name);
+    if (owner != first) continue;
     attempt([&] {
-      std::string path;
-      std::string name;
-      WireReader(offer).read(path, name);
-      if (channel.rank() != 0) file = reopen(path, name);
+      if (channel.rank() != first) file = reopen(first, path, name);
       segment.memory = map(file, bytes);
     });
   }
-  segment.why_none = channel.any(segment.why_none, "init()");
+  segment.why_none = channel.any(segment.why_none, purpose);
   if (!segment.why_none.empty()) segment.memory.reset();
   return segment;
 }

@@ -1,7 +1,6 @@
 #include "lockstep/collectives/transport/shm_transport.h"
 
 #include <ATen/ops/empty.h>
-#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <array>
@@ -9,6 +8,7 @@
 #include <utility>
 
 #include "absl/functional/function_ref.h"
+#include "lockstep/collectives/transport/fragments.h"
 #include "lockstep/kernels/streaming.h"
 
 namespace lockstep::internal {
@@ -46,51 +46,6 @@ Messages interleave(const std::vector<int>& peers, absl::FunctionRef<std::int64_
 
 Messages cut(int peer, const at::Tensor& tensor) {
   return interleave({peer}, [&](int /*peer*/) { return bytes_of(tensor); });
-}
-
-// Shows `visit` the array that `fragments` make up, from `begin` on, a run at a time. It gets the
-// run's place after `begin`, its data, which is null for zeros, and its length.
-void for_each_run(std::span<const Fragment> fragments, std::int64_t begin, std::int64_t bytes,
-                  absl::FunctionRef<void(std::int64_t, const std::byte*, std::int64_t)> visit) {
-  const std::int64_t end = begin + bytes;
-  auto next = std::ranges::partition_point(
-      fragments, [&](const Fragment& one) { return one.offset + one.bytes <= begin; });
-  std::int64_t done = begin;
-  for (; next != fragments.end() && next->offset < end; ++next) {
-    const std::int64_t first = std::max(done, next->offset);
-    if (done < first) visit(done - begin, nullptr, first - done);
-    done = std::min(end, next->offset + next->bytes);
-    visit(first - begin, static_cast<const std::byte*>(next->data) + (first - next->offset),
-          done - first);
-  }
-  if (done < end) visit(done - begin, nullptr, end - done);
-}
-
-void read(std::span<const Fragment> fragments, std::int64_t begin, std::int64_t bytes,
-          std::byte* into) {
-  for_each_run(fragments, begin, bytes,
-               [&](std::int64_t at, const std::byte* run, std::int64_t length) {
-                 if (run == nullptr) {
-                   std::memset(into + at, 0, length);
-                 } else {
-                   std::memcpy(into + at, run, length);
-                 }
-               });
-}
-
-// into = the floats of `fragments` + `other`
-void add_floats(std::span<const Fragment> fragments, std::int64_t begin, std::int64_t bytes,
-                const std::byte* other, std::byte* into) {
-  for_each_run(
-      fragments, begin, bytes, [&](std::int64_t at, const std::byte* run, std::int64_t length) {
-        if (run == nullptr) {
-          kernels::stream_copy(into + at, other + at, length);
-        } else {
-          kernels::stream_add(reinterpret_cast<float*>(into + at),
-                              reinterpret_cast<const float*>(run),
-                              reinterpret_cast<const float*>(other + at), length / sizeof(float));
-        }
-      });
 }
 
 class ShmTransport final : public Transport {
@@ -173,6 +128,8 @@ class ShmTransport final : public Transport {
     incoming[rank()].copy_(outgoing[rank()]);
   }
 
+  bool shares_memory() const override { return true; }
+
   void abort() override { mailboxes_->abort(); }
 
  private:
@@ -181,41 +138,25 @@ class ShmTransport final : public Transport {
     return numel * owner / size() * like.element_size();
   }
 
-  // Each piece's running total stays in cache, and the result is written once.
   void reduce(Stream stream, std::span<const Fragment> fragments, std::int64_t numel,
               const at::Tensor& into, ReduceOp op, bool adds) {
-    const auto view = [&](const std::byte* data, const Message& message) {
-      return at::from_blob(const_cast<std::byte*>(data), {message.bytes / into.element_size()},
-                           into.scalar_type());
-    };
     at::Tensor& scratch = scratch_[static_cast<std::size_t>(stream)];
     if (!scratch.defined()) scratch = at::empty({Mailbox::kSlotBytes}, at::kByte);
-    const bool streams_sum = op == ReduceOp::kSum && into.scalar_type() == at::kFloat && !adds;
+    const PartReduction mine{fragments,       start(numel, into, rank()), into, op, adds,
+                             data_of(scratch)};
     exchange(
         stream,
         interleave(
             ahead_,
             [&](int peer) { return start(numel, into, peer + 1) - start(numel, into, peer); }),
         [&](const Message& message, std::byte* slot) {
-          read(fragments, start(numel, into, message.peer) + message.offset, message.bytes, slot);
+          read_fragments(fragments, start(numel, into, message.peer) + message.offset,
+                         message.bytes, slot);
         },
         interleave(behind_, [&](int /*peer*/) { return bytes_of(into); }),
         [&](const Message& message, const std::byte* slot) {
-          std::byte* result = data_of(into) + message.offset;
-          std::byte* total = data_of(scratch);
-          const std::int64_t begin = start(numel, into, rank()) + message.offset;
-          const bool is_first = message.peer == behind_.front();
-          const bool is_last = message.peer == behind_.back();
-          if (is_last && streams_sum) {
-            const Fragment so_far{begin, message.bytes, total};
-            add_floats(is_first ? fragments : std::span(&so_far, 1), begin, message.bytes, slot,
-                       result);
-            return;
-          }
-          if (is_first) read(fragments, begin, message.bytes, total);
-          combine(view(total, message), view(slot, message), op);
-          if (is_last && adds) view(result, message).add_(view(total, message));
-          if (is_last && !adds) std::memcpy(result, total, message.bytes);
+          mine.take(message.offset, {slot, slot + message.bytes}, message.peer == behind_.front(),
+                    message.peer == behind_.back());
         });
   }
 
@@ -248,7 +189,7 @@ class ShmTransport final : public Transport {
 
   std::shared_ptr<Mailboxes> mailboxes_;
   std::vector<int> members_;
-  std::vector<int> others_;  // Like members_, ranks of the world.
+  std::vector<int> others_;  // Numbered like members_.
   std::vector<int> ahead_;
   std::vector<int> behind_;
   std::array<at::Tensor, kStreamCount> scratch_;

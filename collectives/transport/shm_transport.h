@@ -28,8 +28,8 @@ class Mailboxes {
   Mailbox team_;
 };
 
-// For host tensors. `members` are ranks of the world, and `rank` is an index into them. Sums are
-// taken in the pairwise transport's order, so the two give the same bits.
+// For host tensors. `members` are numbered as the mailboxes are, and `rank` is an index into them.
+// Sums are taken in the pairwise transport's order, so the two give the same bits.
 std::unique_ptr<Transport> make_shm_transport(std::shared_ptr<Mailboxes> mailboxes,
                                               std::vector<int> members, int rank);
 

@@ -60,6 +60,8 @@ class Transport {
   // device buffers of its own. A run that fits may then no longer.
   virtual bool pairs_take_memory() const { return false; }
 
+  // Whether all of the group can map the same host memory.
+  virtual bool shares_memory() const { return false; }
   // Whether a call only launches work on the device, and so never waits for another rank.
   virtual bool runs_on_device() const { return false; }
 

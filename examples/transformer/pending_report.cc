@@ -29,19 +29,24 @@ enum Column : std::uint8_t {
   kColumnCount
 };
 
-std::int64_t peak_memory_bytes(c10::Device device) {
+std::int64_t status_kib(std::string_view label) {
+  std::ifstream file("/proc/self/status");
+  std::string word;
+  while (file >> word && word != label) {
+  }
+  std::int64_t kib = 0;
+  file >> kib;
+  return kib;
+}
+
+std::int64_t peak_memory_bytes(c10::Device device, int ranks) {
   if (!device.is_cpu()) {
     constexpr auto kAllPools = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
     return at::accelerator::getDeviceStats(device.index()).allocated_bytes[kAllPools].peak;
   }
-  // getrusage() would also count the launcher's memory before exec.
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "VmHWM:") {
-  }
-  std::int64_t kib = 0;
-  status >> kib;
-  return kib * 1024;
+  // getrusage() would also count the launcher's memory before exec. Pages that ranks share are
+  // divided among them.
+  return (status_kib("VmHWM:") - (status_kib("RssShmem:") * (ranks - 1) / ranks)) * 1024;
 }
 
 // Pinned on a GPU's host, so that no copy waits.
@@ -59,7 +64,7 @@ at::Tensor gather_table(const lockstep::World& world, const RankReport& mine) {
   const at::TensorOptions on_host = on_host_of(world);
   at::Tensor row = at::zeros({kColumnCount}, on_host);
   auto cells = row.accessor<double, 1>();
-  cells[kPeakMemory] = static_cast<double>(peak_memory_bytes(device));
+  cells[kPeakMemory] = static_cast<double>(peak_memory_bytes(device, world.size()));
   cells[kReplicaTraffic] = static_cast<double>(mine.replica_traffic_bytes);
   cells[kExposed] = mine.exposed_seconds;
   cells[kStop] = mine.asked_to_stop ? 1 : 0;

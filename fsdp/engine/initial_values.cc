@@ -193,9 +193,9 @@ void InitialValues::store(int parameter, const at::Tensor& owned) {
 
 // As late as can be, since the module's own values may fill the device.
 void InitialValues::allocate(Flat& flat) {
-  if (flat.shard.defined()) return;
-  flat.shard = context_.offloader->zeros(flat.tier, flat.owned.size(), flat.master_dtype);
-  if (!flat.keeps_rounded_shard()) return;
+  if (!flat.shard.defined())
+    flat.shard = context_.offloader->zeros(flat.tier, flat.owned.size(), flat.master_dtype);
+  if (!flat.keeps_rounded_shard() || flat.rounded_shard.defined()) return;
   flat.rounded_shard =
       context_.offloader->allocate(flat.tier, flat.owned.size(), flat.compute_dtype);
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "lockstep/fsdp/layout/group_view.h"
+#include "lockstep/fsdp/paging/common_flats.h"
 #include "lockstep/offload/memory.h"
 
 namespace lockstep::internal {
@@ -19,7 +20,9 @@ void gather(Transport& group, const at::Tensor& whole, const CustomCollective& c
 }  // namespace
 
 Gatherer::Gatherer(ModelContext& context)
-    : context_(context), resharded_(context.layout.flats.size()) {
+    : context_(context),
+      common_(make_common_flats(context)),
+      resharded_(context.layout.flats.size()) {
   for (int index = 0; index < context.layout.flat_count(); ++index) {
     const Flat& flat = context.layout.flats[index];
     if (flat.fp8 == Fp8Scaling::kPerTensor && communicates(flat.unit) &&
@@ -36,6 +39,7 @@ Gatherer::Gatherer(ModelContext& context)
 at::Tensor Gatherer::launch(int index) {
   const Flat& flat = context_.layout.flats[index];
   if (flat.is_its_own_shard()) return flat.sent_shard().memory();
+  if (common_[index].defined()) return await_owners(index);
   const Resharded small = resharded_[index];
   resharded_[index].valid = small.group != nullptr;
   Streams& streams = context_.streams;
@@ -84,8 +88,30 @@ at::Tensor Gatherer::launch(int index) {
   return whole;
 }
 
+// Shards change only in meetings, when no rank reads them. So it is enough to know that each owner
+// has got past its last change.
+at::Tensor Gatherer::await_owners(int index) {
+  Transport& group = context_.shard_group(index);
+  context_.streams.wait(Stream::kGather, shards_written_, Edge::kShardWritten);
+  const Flat& flat = context_.layout.flats[index];
+  context_.streams.run(Stream::kGather, "gather", {.reads = {flat.sent_shard().use()}}, [&group] {
+    group.all_gather(Stream::kGather, allocate(group.size(), at::kByte, c10::kCPU).zero_());
+  });
+  ++context_.counters.gathers;
+  context_.counters.gather_traffic_bytes += flat.bytes(flat.compute_dtype);
+  return common_[index];
+}
+
+at::Tensor Gatherer::make_private(int index, const at::Tensor& whole) {
+  if (!is_common(index, whole)) return whole;
+  at::Tensor copy = context_.pool.acquire(whole.numel(), whole.scalar_type(), Stream::kCompute);
+  context_.streams.run(Stream::kCompute, "copy", {.reads = {whole}, .writes = {copy}},
+                       [&] { copy.copy_(whole); });
+  return copy;
+}
+
 void Gatherer::release(int index, const at::Tensor& whole, Stream stream, const Event& last_use) {
-  if (!context_.layout.flats[index].is_its_own_shard())
+  if (!context_.layout.flats[index].is_its_own_shard() && !is_common(index, whole))
     context_.pool.release(whole, stream, last_use);
 }
 

@@ -23,6 +23,10 @@ class Gatherer {
   // Takes that memory back. `last_use` is on `stream`.
   void release(int index, const at::Tensor& whole, Stream stream, const Event& last_use);
 
+  // Returns memory with the same values that no other rank reads. The compute stream must have
+  // waited for the gather.
+  at::Tensor make_private(int index, const at::Tensor& whole);
+
   // Brackets a change of the shards on the compute stream.
   void begin_update();
   void end_update();
@@ -38,7 +42,11 @@ class Gatherer {
     bool valid = false;
   };
 
+  bool is_common(int index, const at::Tensor& whole) const { return whole.is_same(common_[index]); }
+  at::Tensor await_owners(int index);
+
   ModelContext& context_;
+  std::vector<at::Tensor> common_;    // By flat; see common_flats.h.
   std::vector<Resharded> resharded_;  // By flat.
   std::map<int, Fp8Gather> in_fp8_;   // By flat.
   std::set<int> measured_;  // Those of them that have been gathered since the shards changed.

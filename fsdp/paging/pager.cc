@@ -167,7 +167,13 @@ void Pager::patch(int flat, const Range& range, const at::Tensor& values) {
 }
 
 void Pager::seal(int unit) {
-  if (units_[unit].seals++ == 0) units_[unit].checksum = checksum(unit);
+  if (units_[unit].seals++ > 0) return;
+  // A write through a pointer must not reach other ranks.
+  for (const int flat : context_.layout.units[unit].flats) {
+    wholes_[flat] = gatherer_.make_private(flat, wholes_[flat]);
+    context_.layout.flats[flat].storage->point_at(wholes_[flat]);
+  }
+  units_[unit].checksum = checksum(unit);
 }
 
 void Pager::unseal(int unit) {
