@@ -8,6 +8,7 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "lockstep/collectives/consensus.h"
+#include "lockstep/collectives/streams/single_threaded.h"
 #include "lockstep/fsdp/checkpoint/contents.h"
 #include "lockstep/fsdp/checkpoint/format/series.h"
 #include "lockstep/fsdp/checkpoint/saving/paced_write.h"
@@ -56,12 +57,12 @@ Draft::Draft(Runtime& runtime, const fs::path& path, SaveOptions options, Kind k
 
 Draft::~Draft() { abandoned_ = true; }
 
-void Draft::append(const std::string& file, at::Tensor piece) {
+void Draft::append(const std::string& file, at::Tensor piece, bool should_be_finite) {
   if (options_.background()) {
-    queued_.emplace_back(file, std::move(piece));
+    queued_.push_back({file, std::move(piece), should_be_finite});
   } else if (!failure_) {
     try {
-      write(file, piece);
+      write({file, std::move(piece), should_be_finite});
     } catch (const std::exception&) {
       failure_ = std::current_exception();
     }
@@ -72,7 +73,8 @@ void Draft::close() {
   const auto policy = options_.background() ? std::launch::async : std::launch::deferred;
   writing_ = std::async(policy, [this] {
     if (failure_) std::rethrow_exception(failure_);
-    for (auto& [file, piece] : queued_) write(file, std::exchange(piece, {}));
+    if (options_.background()) stay_single_threaded();
+    for (Piece& piece : queued_) write(std::exchange(piece, {}));
     write_receipt();
   });
   if (rank_ == 0) publishing_ = std::async(policy, [this] { publish(); });
@@ -103,7 +105,9 @@ void Draft::abandon() noexcept {
   }
 }
 
-void Draft::write(const std::string& file, const at::Tensor& piece) {
+void Draft::write(const Piece& piece) {
+  const std::string& file = piece.file;
+  if (piece.should_be_finite && !is_finite(piece.values)) note_not_finite();
   if (!receipt_.files.contains(file)) {
     if (open_) open_->sync();
     const fs::path path = folder_ / file;
@@ -115,7 +119,7 @@ void Draft::write(const std::string& file, const at::Tensor& piece) {
     open_ = File::create(path);
     sync_folder(path.parent_path());
   }
-  const std::span<char> memory = memory_of(piece);
+  const std::span<char> memory = memory_of(piece.values);
   const std::string_view bytes(memory.data(), memory.size());
   FileRecord& record = receipt_.files[file];
   write_paced(*open_, bytes, record.bytes);

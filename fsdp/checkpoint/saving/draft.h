@@ -35,7 +35,8 @@ class Draft {
   // Adds a contiguous host tensor, which nobody else may change, to the end of a file. A file's
   // pieces must follow each other. A failure is kept for await_files(), so that the rank can go on
   // sending others their pieces.
-  void append(const std::string& file, at::Tensor piece);
+  // If it `should_be_finite` and is not, the receipt says so.
+  void append(const std::string& file, at::Tensor piece, bool should_be_finite = false);
   void note_not_finite() { receipt_.is_finite = false; }
   // There are no more pieces.
   void close();
@@ -51,7 +52,13 @@ class Draft {
   void abandon() noexcept;
 
  private:
-  void write(const std::string& file, const at::Tensor& piece);
+  struct Piece {
+    std::string file;
+    at::Tensor values;
+    bool should_be_finite = false;
+  };
+
+  void write(const Piece& piece);
   void write_receipt();
   void publish();
   Manifest collect_receipts() const;
@@ -65,7 +72,7 @@ class Draft {
   int ranks_;
   const Monitor& monitor_;
 
-  std::vector<std::pair<std::string, at::Tensor>> queued_;
+  std::vector<Piece> queued_;
   std::optional<File> open_;
   Manifest receipt_;
   std::exception_ptr failure_;

@@ -29,6 +29,23 @@ struct Piece {
 // By writer, the entries of one kind, with the widest dtype first so that all are aligned.
 using Hands = std::vector<std::vector<const ShardedEntry*>>;
 
+// The rank that owns most of an entry, so that least of it travels, unless that would give the rank
+// more than its `share` of the bytes. Among equals, the one with least to write.
+int writer_of(const ShardedEntry& entry, const std::vector<std::int64_t>& loads,
+              std::int64_t share) {
+  const std::int64_t bytes = entry.info().bytes();
+  const auto merit = [&](int rank) {
+    const bool has_room = loads[rank] + bytes <= share;
+    const Part owned = entry.context->layout.part_of(entry.parameter, rank);
+    return std::pair(has_room ? owned.overlap({{}, entry.range()}).size() : 0, -loads[rank]);
+  };
+  auto best = std::pair(merit(0), 0);
+  for (int rank = 1; rank < std::ssize(loads); ++rank) {
+    if (const auto theirs = merit(rank); theirs > best.first) best = {theirs, rank};
+  }
+  return best.second;
+}
+
 Hands deal(const std::vector<ShardedEntry>& entries, bool weights, int ranks) {
   std::vector<const ShardedEntry*> chosen;
   for (const ShardedEntry& entry : entries) {
@@ -38,10 +55,12 @@ Hands deal(const std::vector<ShardedEntry>& entries, bool weights, int ranks) {
                            [](const auto* entry) { return entry->info().bytes(); });
   Hands hands(ranks);
   std::vector<std::int64_t> loads(ranks);
+  std::int64_t total = 0;
+  for (const ShardedEntry* entry : chosen) total += entry->info().bytes();
   for (const ShardedEntry* entry : chosen) {
-    const auto lightest = std::ranges::min_element(loads);
-    *lightest += entry->info().bytes();
-    hands[lightest - loads.begin()].push_back(entry);
+    const int writer = writer_of(*entry, loads, total / ranks);
+    loads[writer] += entry->info().bytes();
+    hands[writer].push_back(entry);
   }
   for (auto& hand : hands) {
     std::ranges::stable_sort(hand, std::greater(), [](const auto* entry) {
@@ -129,9 +148,7 @@ void write_file(Runtime& runtime, const Hands& hands, std::vector<WholeEntry> wh
     if (wanted[runtime.rank()] == nullptr) continue;
     const auto& [entry, range] = *wanted[runtime.rank()];
     if (entry->change) piece = entry->change(piece, range);
-    piece = piece.to(entry->info().dtype);
-    if (!is_finite(piece)) draft.note_not_finite();
-    draft.append(file, std::move(piece));
+    draft.append(file, piece.to(entry->info().dtype), /*should_be_finite=*/true);
   }
   for (WholeEntry& entry : whole) {
     // A buffer may well hold infinities, as a mask does.
@@ -226,10 +243,8 @@ void write_contents(Runtime& runtime, Contents contents, int source, Draft& draf
   all_or_none(runtime, [&] {
     for (auto& [file, entries] : contents.tensor_files) {
       draft.append(file, header_of({}, entries));
-      for (WholeEntry& entry : entries) {
-        if (!is_finite(entry.values)) draft.note_not_finite();
-        draft.append(file, std::move(entry.values));
-      }
+      for (WholeEntry& entry : entries)
+        draft.append(file, std::move(entry.values), /*should_be_finite=*/true);
     }
   });
   if (!contents.is_source) return;
