@@ -16,7 +16,7 @@ using Kind = Task::Kind;
 // By kind, leg and micro-batch. An input gradient counts as a backward.
 using Ends = std::map<std::tuple<Kind, int, int>, double>;
 
-std::optional<double> ready_at(const Task& task, int legs, const Ends& ends) {
+std::optional<double> ready_at(const Task& task, int legs, const Ends& ends, double message) {
   std::vector<std::pair<Kind, int>> needs;
   if (task.kind == Kind::kForward && task.leg > 0) needs = {{Kind::kForward, task.leg - 1}};
   if (task.kind == Kind::kWeightGradient) needs = {{Kind::kBackward, task.leg}};
@@ -27,7 +27,7 @@ std::optional<double> ready_at(const Task& task, int legs, const Ends& ends) {
   for (const auto& [kind, leg] : needs) {
     const auto found = ends.find({kind, leg, task.micro_batch});
     if (found == ends.end()) return std::nullopt;
-    ready = std::max(ready, found->second);
+    ready = std::max(ready, found->second + (leg == task.leg ? 0 : message));
   }
   return ready;
 }
@@ -60,10 +60,11 @@ Simulation simulate(const Timetable& timetable, const TaskCosts& costs) {
       std::vector<Simulation::Time>& times = result.times[stage];
       while (times.size() < timetable.stages[stage].size()) {
         const Task& task = timetable.stages[stage][times.size()];
-        const std::optional<double> ready = ready_at(task, timetable.legs, ends);
+        const std::optional<double> ready = ready_at(task, timetable.legs, ends, costs.message);
         if (!ready) break;
         const double begin = std::max(*ready, times.empty() ? 0 : times.back().end);
-        times.push_back({begin, begin + cost_of(task, costs)});
+        const double slowness = costs.slowness.empty() ? 1 : costs.slowness[stage];
+        times.push_back({begin, begin + (slowness * cost_of(task, costs))});
         ends[{task.sends_gradient() ? Kind::kBackward : task.kind, task.leg, task.micro_batch}] =
             times.back().end;
         has_moved = true;
@@ -71,14 +72,13 @@ Simulation simulate(const Timetable& timetable, const TaskCosts& costs) {
     }
   }
   std::string stuck;
-  double span = 0;
   double busiest = 0;
   for (std::size_t stage = 0; stage < stages; ++stage) {
     const std::vector<Task>& tasks = timetable.stages[stage];
     double busy = 0;
     for (const auto& [begin, end] : result.times[stage]) {
       busy += end - begin;
-      span = std::max(span, end);
+      result.span = std::max(result.span, end);
     }
     busiest = std::max(busiest, busy);
     result.most_live.push_back(most_live_in(tasks));
@@ -87,7 +87,7 @@ Simulation simulate(const Timetable& timetable, const TaskCosts& costs) {
                       tasks[done].leg);
   }
   if (!stuck.empty()) throw Error("the pipeline's schedule has a deadlock:" + stuck);
-  if (busiest > 0) result.bubble = (span - busiest) / busiest;
+  if (busiest > 0) result.bubble = (result.span - busiest) / busiest;
   return result;
 }
 

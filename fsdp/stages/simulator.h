@@ -11,6 +11,8 @@ struct TaskCosts {
   double forward = 1;
   double input_gradient = 1;
   double weight_gradient = 1;
+  double message = 0;              // From one leg to the next.
+  std::vector<double> slowness{};  // By stage, if some take so many times as long.
 };
 
 struct Simulation {
@@ -19,6 +21,7 @@ struct Simulation {
     double end;
   };
 
+  double span = 0;  // Until the last task ends.
   // The time that the busiest stage waits, over the time that it works.
   double bubble = 0;
   // By stage: its tasks' times, and the most forwards whose activations it holds at once.
@@ -26,7 +29,7 @@ struct Simulation {
   std::vector<int> most_live;
 };
 
-// With messages that take no time. Throws, naming the tasks that wait, if there is a deadlock.
+// Throws, naming the tasks that wait, if there is a deadlock.
 Simulation simulate(const Timetable& timetable, const TaskCosts& costs = {});
 
 }  // namespace lockstep::internal

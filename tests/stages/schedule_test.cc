@@ -13,6 +13,12 @@ namespace {
 using ::testing::ElementsAre;
 using enum PipelineSchedule;
 
+TEST(Schedules, WaitForMessagesAndForASlowStage) {
+  const Timetable one = make_timetable(k1F1B, 4, 4, 1);
+  EXPECT_DOUBLE_EQ(simulate(one, {.message = 10}).span, (4 * 3) + (6 * 10));
+  EXPECT_DOUBLE_EQ(simulate(one, {.slowness = {1, 5, 1, 1}}).span, 8 * 3);
+}
+
 TEST(Schedules, HaveTheirPublishedBubbles) {
   constexpr int kStages = 16;
   constexpr int kMicroBatches = 64;
