@@ -39,7 +39,7 @@ std::map<std::string, int>& run_flag_updates() {
   ABSL_FLAG(Type, name, default_value, help).OnUpdate([] { ++run_flag_updates()[#name]; })
 
 RUN_FLAG(std::string, model, "tiny",
-         "tiny, gpt2, gpt2-medium, gpt2-large, gpt2-xl, or a Hugging Face folder or config.json");
+         "A preset such as tiny, gpt2 or llama3-8b, or a Hugging Face folder or config.json");
 RUN_FLAG(std::optional<double>, dropout, std::nullopt,
          "Replaces the model's dropout rates, which are 0 in the presets");
 RUN_FLAG(std::optional<double>, router_loss, std::nullopt,

@@ -17,6 +17,8 @@ class ConfigJson {
   using Names = std::vector<std::string_view>;
 
   explicit ConfigJson(const std::string& path);
+  /// `path` only names it in errors.
+  ConfigJson(std::string path, nlohmann::json settings);
 
   const std::string& path() const { return path_; }
   /// What has not been read yet.
@@ -52,7 +54,6 @@ class ConfigJson {
   void refuse_unread();
 
  private:
-  ConfigJson(std::string path, nlohmann::json settings);
   std::optional<nlohmann::json> take(std::string_view name);
 
   std::string path_;

@@ -11,6 +11,7 @@
 #include "lockstep/tools/transformer/config_json.h"
 #include "lockstep/tools/transformer/fail.h"
 #include "lockstep/tools/transformer/families/families.h"
+#include "lockstep/tools/transformer/known_models.h"
 
 namespace transformer {
 namespace {
@@ -57,8 +58,14 @@ ModelConfig from_preset(const Gpt2Config& config) {
   return {config, json_to_save(settings, kFamilies.front())};
 }
 
-ModelConfig from_file(const std::string& path) {
-  ConfigJson json(path);
+// A file or a folder of the same name comes first.
+const KnownModel* find_known(const std::string& name) {
+  const auto found = std::ranges::find(known_models(), name, &KnownModel::name);
+  std::error_code error;
+  return found == known_models().end() || std::filesystem::exists(name, error) ? nullptr : &*found;
+}
+
+ModelConfig from_json(ConfigJson json) {
   const nlohmann::json settings = json.unread();
   ConfigJson::Names types;
   for (const Family& family : kFamilies) types.push_back(family.model_type);
@@ -152,7 +159,7 @@ void ModelConfig::set_dropout(double rate) {
 }
 
 bool is_preset(const std::string& name) {
-  return std::ranges::count(kPresets, name, &Preset::name) > 0;
+  return std::ranges::count(kPresets, name, &Preset::name) > 0 || find_known(name) != nullptr;
 }
 
 ModelConfig find_model_config(const std::string& name) {
@@ -165,14 +172,17 @@ ModelConfig find_model_config(const std::string& name) {
     }
     return from_preset(preset->config);
   }
+  if (const KnownModel* known = find_known(name))
+    return from_json({name, nlohmann::json::parse(known->settings)});
   const std::filesystem::file_status status = std::filesystem::status(name, error);
   if (status.type() == std::filesystem::file_type::not_found) {
-    const auto append_name = [](std::string* out, const Preset& each) { out->append(each.name); };
+    const auto append_name = [](std::string* out, const auto& each) { out->append(each.name); };
     fail("unknown model '", name, "': give one of ", absl::StrJoin(kPresets, ", ", append_name),
+         ", ", absl::StrJoin(known_models(), ", ", append_name),
          ", or the path of a Hugging Face folder or config.json");
   }
-  if (!std::filesystem::is_directory(status)) return from_file(name);
-  ModelConfig config = from_file(std::filesystem::path(name) / "config.json");
+  if (!std::filesystem::is_directory(status)) return from_json(ConfigJson(name));
+  ModelConfig config = from_json(ConfigJson(std::filesystem::path(name) / "config.json"));
   config.folder = name;
   return config;
 }

@@ -14,12 +14,14 @@ struct Choice {
   std::string reason;
 };
 
-// Those that follow from the hardware.
-std::vector<Choice> choices_of(const Plan& plan, const ModelSize& model, const Hardware& hardware);
+// Those of the best plan, each with why its nearest rivals lost.
+std::vector<Choice> choices_of(const Question& question, const Answer& answer);
 std::string describe(const std::vector<Choice>& choices);
-std::string describe(const Plan& plan, const Hardware& hardware);
-// For when nothing fits: each change that alone would make something fit.
-std::string describe_remedies(const transformer::ModelConfig& config, std::int64_t lora_rank,
-                              const Hardware& hardware, const Work& work);
+// The best plans, where their time goes, and the rules that they break.
+std::string describe(const std::vector<Plan>& best, const Hardware& hardware);
+std::string describe_memory(const Plan& plan, const Hardware& hardware);
+// For when nothing fits, not even `smallest`: each change that alone would make something fit.
+std::string describe_remedies(const transformer::ModelConfig& config, const Question& question,
+                              const Plan& smallest);
 
 }  // namespace lockstep::internal::cli

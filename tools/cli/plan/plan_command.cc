@@ -1,39 +1,37 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cerrno>
-#include <cstring>
-#include <filesystem>
-#include <fstream>
 #include <iostream>
 #include <string>
 #include <vector>
 
-#include "absl/crc/crc32c.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "lockstep/tools/cli/commands.h"
 #include "lockstep/tools/cli/flags.h"
 #include "lockstep/tools/cli/plan/explanation.h"
 #include "lockstep/tools/cli/plan/gpus.h"
+#include "lockstep/tools/cli/plan/recipe_file.h"
 #include "lockstep/tools/cli/quoting.h"
 
 namespace lockstep::internal::cli {
 namespace {
 
-namespace fs = std::filesystem;
-
 constexpr const char* kHelp = R"(Usage: lockstep plan --model=MODEL --gpus=N --gpu=KIND [FLAG...]
        lockstep plan --model=MODEL --cpu_ranks=N --memory=SIZE [FLAG...]
 
-Recommends the trainer's flags, says why, and estimates each rank's memory. It
-writes the flags to a file, and prints the commands that try and run them.
+Predicts the step time and memory of every layout, and shows the best three. It
+writes the first one's flags to a file, and prints the commands that try and run
+them. Give any of the layout's flags to settle it, or all to have yours checked.
 )";
 
 constexpr double kGib = 1 << 30;
 constexpr int kMostRanks = 1 << 14;
 constexpr int kGpusPerNode = 8;
-constexpr int kLongestPlan = 1 << 16;
+// One core of a server, and 10 Gbit/s.
+constexpr int kCpuGigaflops = 80;
+constexpr double kCpuMemoryBandwidth = 15e9;
+constexpr double kCpuNetwork = 1.25e9;
 
 // Common starting points. They are no substitute for tuning.
 struct Goal {
@@ -59,15 +57,19 @@ struct Request {
   int cpu_ranks = 0;
   int seq_len = 0;
   int samples = 0;
+  int gigaflops = 0;
   Hardware hardware;
+  // By knob. Empty or 0 unless it was given.
+  std::array<std::string, kKnobCount> names;
+  std::array<int, kKnobCount> numbers{};
 };
 
 Flags flags_for(Request& request) {
   std::vector<std::string> kinds;
   for (const Gpu& gpu : kGpus) kinds.emplace_back(gpu.name);
   Flags flags("plan", kHelp);
-  flags.add_text("--model", "MODEL", "A preset, a config.json or a Hugging Face folder",
-                 request.model);
+  flags.add_text("--model", "MODEL",
+                 "A name such as llama3-8b, a config.json or a Hugging Face folder", request.model);
   flags.add_choice("--goal", {"pretrain", "sft", "lora"}, "The first is the default", request.goal);
   flags.add_integer("--seq_len", "Tokens per sample (default: 1024, or what the model allows)", 1,
                     1 << 24, request.seq_len);
@@ -84,7 +86,22 @@ Flags flags_for(Request& request) {
                   request.hardware.host_memory);
   flags.add_text("--offload_dir", "FOLDER", "On a fast local disk, which allows NVMe offload",
                  request.offload_dir);
-  flags.add_choice("--precision", {"fp32", "bf16"}, "By default bf16 on GPUs, else fp32",
+  flags.add_integer("--gflops", "A GPU's peak in bf16, or a CPU rank's in fp32", 1, 1 << 30,
+                    request.gigaflops);
+  flags.add_bytes("--memory_bandwidth", "Of each rank, per second",
+                  request.hardware.memory_bandwidth);
+  flags.add_bytes("--network", "What each node can send to the others, per second",
+                  request.hardware.network);
+  for (int index = 0; index < kKnobCount; ++index) {
+    const auto knob = static_cast<Knob>(index);
+    const std::string flag(flag_of(knob));
+    if (const std::vector<std::string> names = names_of(knob); !names.empty()) {
+      flags.add_choice(flag, names, "The trainer's", request.names.at(knob));
+    } else {
+      flags.add_integer(flag, "The trainer's", 1, kMostRanks, request.numbers.at(knob));
+    }
+  }
+  flags.add_choice("--precision", {"fp32", "bf16", "fp8"}, "By default bf16 on GPUs, else fp32",
                    request.precision);
   flags.add_text("--output", "FILE", "For the flags (default: recipe.flags)", request.output);
   return flags;
@@ -99,8 +116,10 @@ Hardware hardware_of(const Request& request, const Flags& flags) {
     throw flags.usage_error("give GPUs or --cpu_ranks, not both");
   if (hardware.memory == 0 && request.gpu.empty())
     throw flags.usage_error("give --gpu or --memory");
-  if (hardware.memory == 0)
-    hardware.memory = std::ranges::find(kGpus, request.gpu, &Gpu::name)->gib * kGib;
+  // One that is not named is taken to be as quick as an A100.
+  const Gpu& gpu =
+      *std::ranges::find(kGpus, request.gpu.empty() ? "a100" : request.gpu, &Gpu::name);
+  if (hardware.memory == 0) hardware.memory = gpu.gib * kGib;
   if (hardware.ranks_per_node == 0) hardware.ranks_per_node = hardware.on_gpu ? kGpusPerNode : 1024;
   hardware.ranks_per_node = std::min(hardware.ranks_per_node, hardware.ranks);
   if (hardware.ranks % hardware.ranks_per_node != 0) {
@@ -109,7 +128,48 @@ Hardware hardware_of(const Request& request, const Flags& flags) {
   }
   if (hardware.host_memory == 0)
     hardware.host_memory = 2 * hardware.memory * hardware.ranks_per_node;
+  hardware.flops = hardware.on_gpu ? gpu.teraflops * 1e12 : kCpuGigaflops * 1e9;
+  if (request.gigaflops > 0) hardware.flops = request.gigaflops * 1e9;
+  if (hardware.memory_bandwidth == 0)
+    hardware.memory_bandwidth = hardware.on_gpu ? gpu.memory_gb_per_s * 1e9 : kCpuMemoryBandwidth;
+  if (hardware.network == 0)
+    hardware.network =
+        hardware.on_gpu ? gpu.network_gb_per_s * 1e9 * hardware.ranks_per_node : kCpuNetwork;
+  hardware.neighbour_bandwidth = gpu.neighbour_gb_per_s * 1e9;
+  if (request.precision == "fp8" && !request.gpu.empty() && !gpu.has_fp8)
+    throw flags.usage_error(absl::StrCat("an ", gpu.name, " has no FP8"));
   return hardware;
+}
+
+Given given_in(const Request& request, const Flags& flags) {
+  Given given;
+  for (int knob = 0; knob < kKnobCount; ++knob) {
+    const std::vector<std::string> names = names_of(static_cast<Knob>(knob));
+    const auto name = std::ranges::find(names, request.names.at(knob));
+    if (name != names.end()) given.at(knob) = static_cast<int>(name - names.begin());
+    if (request.numbers.at(knob) > 0) given.at(knob) = request.numbers.at(knob);
+  }
+  if (request.names[kOffload] == "nvme" && request.offload_dir.empty())
+    throw flags.usage_error("--offload=nvme needs --offload_dir");
+  return given;
+}
+
+Work work_of(const Request& request, const Goal& goal, const Hardware& hardware,
+             std::int64_t positions) {
+  Work work{
+      .seq_len = request.seq_len > 0 ? request.seq_len : std::min<std::int64_t>(1024, positions),
+      .samples_per_step = request.samples};
+  if (request.precision == "bf16" || (request.precision.empty() && hardware.on_gpu))
+    work.precision = Precision::kBf16;
+  if (request.precision == "fp8") work.precision = Precision::kFp8;
+  if (request.samples == 0) {
+    // A power of two for each rank, so that many micro-batch sizes divide it.
+    const auto share =
+        static_cast<std::uint64_t>(goal.tokens_per_step / work.seq_len / hardware.ranks);
+    work.samples_per_step = hardware.ranks * static_cast<std::int64_t>(
+                                                 std::bit_floor(std::max<std::uint64_t>(share, 1)));
+  }
+  return work;
 }
 
 std::vector<Choice> choices_for(const Goal& goal, std::int64_t lora_rank, std::int64_t seq_len) {
@@ -123,44 +183,13 @@ std::vector<Choice> choices_for(const Goal& goal, std::int64_t lora_rank, std::i
   return choices;
 }
 
-// A flag file has a flag per line, and no quoting.
-std::string path_flag(std::string_view name, const std::string& path) {
-  const std::string whole = fs::absolute(path);
-  if (whole.find_first_of("\r\n") != std::string::npos)
-    throw CommandError(absl::StrCat("a flag file cannot hold the line break in ", name));
-  return absl::StrCat(name, "=", whole, "\n");
-}
-
-std::string heading_for(std::string_view flags) {
-  return absl::StrFormat("# Written by lockstep plan, which replaces it only if unedited. (%08x)",
-                         static_cast<std::uint32_t>(absl::ComputeCrc32c(flags)));
-}
-
-bool is_unedited_plan(const std::string& path) {
-  std::ifstream file(path);
-  std::string heading;
-  std::string flags(kLongestPlan, '\0');
-  std::getline(file, heading);
-  flags.resize(file.read(flags.data(), kLongestPlan).gcount());
-  return heading == heading_for(flags);
-}
-
 void write_flags(const Request& request, const std::vector<Choice>& choices, bool uses_disk) {
   std::string text = transformer::is_preset(request.model)
                          ? absl::StrCat("--model=", request.model, "\n")
                          : path_flag("--model", request.model);
   if (uses_disk) text += path_flag("--offload_dir", request.offload_dir);
   for (const Choice& choice : choices) absl::StrAppend(&text, choice.flag, "\n");
-  if (std::error_code error; fs::is_regular_file(request.output, error) &&
-                             fs::file_size(request.output, error) > 0 &&
-                             !is_unedited_plan(request.output)) {
-    throw CommandError(absl::StrCat("'", request.output,
-                                    "' is not an earlier plan, or has been edited; remove it, or "
-                                    "give another --output"));
-  }
-  if (!(std::ofstream(request.output) << heading_for(text) << '\n' << text << std::flush)) {
-    throw CommandError(absl::StrCat("cannot write '", request.output, "': ", std::strerror(errno)));
-  }
+  write_recipe(request.output, text);
 }
 
 std::string commands(const Request& request, const Hardware& hardware) {
@@ -200,32 +229,34 @@ int plan_command(Arguments arguments) {
   }
   const Goal& goal = *std::ranges::find(kGoals, request.goal, &Goal::name);
   const std::int64_t lora_rank = std::min<std::int64_t>(goal.lora_rank, config.width());
-  Work work{.seq_len = request.seq_len > 0 ? request.seq_len
-                                           : std::min<std::int64_t>(1024, config.positions()),
-            .in_bf16 = request.precision.empty() ? hardware.on_gpu : request.precision == "bf16"};
-  work.samples_per_step = request.samples;
-  if (request.samples == 0) {
-    // A power of two for each rank, so that many micro-batch sizes divide it.
-    const auto share =
-        static_cast<std::uint64_t>(goal.tokens_per_step / work.seq_len / hardware.ranks);
-    work.samples_per_step = hardware.ranks * static_cast<std::int64_t>(
-                                                 std::bit_floor(std::max<std::uint64_t>(share, 1)));
+  Question question{ModelSize(config, lora_rank), hardware,
+                    work_of(request, goal, hardware, config.positions()), given_in(request, flags)};
+  Answer answer = search(question);
+  if (std::int64_t& samples = question.work.samples_per_step;
+      question.given == Given() && samples % hardware.ranks != 0 &&
+      (!answer.fits() || !answer.best.front().broken_rules.empty())) {
+    samples += hardware.ranks - (samples % hardware.ranks);
+    answer = search(question);
   }
+  if (answer.best.empty()) throw flags.usage_error(answer.obstacle);
 
-  const ModelSize model(config, lora_rank);
   std::cout << absl::StrFormat("%s: %.1fM parameters, %.1fM of them trained, on %d %s\n\n",
-                               request.model, model.parameters() / 1e6, model.trainable() / 1e6,
-                               hardware.ranks, hardware.on_gpu ? "× GPU" : "× CPU rank");
-  const std::optional<Plan> plan = choose_plan(model, hardware, work);
-  if (!plan) {
-    std::cout << describe_remedies(config, lora_rank, hardware, work);
+                               request.model, question.model.parameters() / 1e6,
+                               question.model.trainable() / 1e6, hardware.ranks,
+                               hardware.on_gpu ? "× GPU" : "× CPU rank");
+  const Plan& plan = answer.best.front();
+  if (!plan.fits) {
+    if (question.given != Given()) std::cout << describe(answer.best, hardware) << '\n';
+    std::cout << describe_remedies(config, question, plan);
     return 1;
   }
-  std::vector<Choice> choices = choices_of(*plan, model, hardware);
-  std::ranges::move(choices_for(goal, lora_rank, work.seq_len), std::back_inserter(choices));
-  write_flags(request, choices, plan->recipe.offload == Offload::kNvme);
-  std::cout << describe(choices) << '\n'
-            << describe(*plan, hardware) << '\n'
+  std::vector<Choice> choices = choices_of(question, answer);
+  std::ranges::move(choices_for(goal, lora_rank, question.work.seq_len),
+                    std::back_inserter(choices));
+  write_flags(request, choices, plan.recipe.offload == Offload::kNvme);
+  std::cout << describe(answer.best, hardware) << '\n'
+            << describe(choices) << '\n'
+            << describe_memory(plan, hardware) << '\n'
             << commands(request, hardware);
   if (goal.name != "pretrain" && !config.folder) {
     std::cout << "That starts from fresh weights. To fine-tune, add --model=FOLDER.\n";

@@ -1,95 +1,140 @@
 #include "lockstep/tools/cli/plan/planner.h"
 
 #include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "lockstep/tools/cli/plan/rules.h"
 
 namespace lockstep::internal::cli {
 namespace {
 
-// With fewer tokens in a micro-batch, the device waits for weights and launches.
-constexpr std::int64_t kEnoughGpuTokens = 4096;
-constexpr std::int64_t kEnoughCpuTokens = 256;
-// More gain nothing.
-constexpr std::int64_t kMostTokensFactor = 4;
+// In a micro-batch, on each rank. More gain nothing.
+constexpr std::int64_t kMostGpuTokens = 16384;
+constexpr std::int64_t kMostCpuTokens = 1024;
+constexpr int kMostStages = 64;
+constexpr int kMostTensorRanks = 16;
+// Predictions cannot tell smaller gains from none. So each doubling of an axis must gain this much,
+// which keeps pipelines short and teams small.
+constexpr double kWorthDoubling = 0.02;
 
-// From the quickest to the smallest.
-std::vector<Recipe> candidates(const Hardware& hardware, const Work& work) {
-  const Recipe base{.ranks = hardware.ranks,
-                    .on_gpu = hardware.on_gpu,
-                    .in_bf16 = work.in_bf16,
-                    .seq_len = work.seq_len};
-  const int nodes = hardware.ranks / hardware.ranks_per_node;
-  std::vector<Recipe> all;
-  const auto add = [&](Sharding strategy, int replicas, bool recompute, Offload offload) {
-    Recipe& recipe = all.emplace_back(base);
-    recipe.strategy = strategy;
-    recipe.replicas = replicas;
-    recipe.recompute = recompute;
-    recipe.offload = offload;
-  };
-  for (const bool recompute : {false, true}) {
-    add(Sharding::kDdp, 1, recompute, Offload::kNone);
-    for (const int replicas : {nodes, 1}) {
-      if (hardware.ranks / replicas > 1) add(Sharding::kZero2, replicas, recompute, Offload::kNone);
-      add(Sharding::kZero3, replicas, recompute, Offload::kNone);
+double merit_seconds(const Plan& plan) {
+  const Recipe& recipe = plan.recipe;
+  const double doublings = std::log2(recipe.stages * recipe.context * recipe.tensor) +
+                           (recipe.offload == Offload::kNone ? 0 : 1);
+  return plan.time.total() * (1 + (kWorthDoubling * doublings));
+}
+
+std::vector<int> divisors_of(std::int64_t number, std::int64_t most) {
+  std::vector<int> divisors{1};
+  for (int divisor = 2; divisor <= std::min(number, most); ++divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors;
+}
+
+class Search {
+ public:
+  explicit Search(const Question& question) : question_(question) {}
+
+  Answer run() && {
+    try_from(kStages, {.work = question_.work, .ranks = question_.hardware.ranks});
+    for (auto& [layout, plan] : by_layout_) answer_.best.push_back(std::move(plan));
+    std::ranges::stable_sort(answer_.best, &Plan::is_better_than);
+    if (answer_.best.size() > 3) answer_.best.resize(3);
+    return std::move(answer_);
+  }
+
+ private:
+  // The earlier knobs of `recipe` are set.
+  std::vector<int> values_for(Knob knob, const Recipe& recipe) const {
+    if (const std::optional<int> given = question_.given.at(knob)) return {*given};
+    const Hardware& hardware = question_.hardware;
+    const int teams = std::max(1, recipe.teams());
+    switch (knob) {
+      case kStages:
+        return divisors_of(teams, kMostStages);
+      case kContext:
+        // A little beyond the rule, so that it can be named.
+        return divisors_of(teams, std::max<std::int64_t>(2, recipe.work.seq_len / 2048));
+      case kTensor:
+        return divisors_of(teams, kMostTensorRanks);
+      case kStrategy:
+        return {0, 1, 2, 3};
+      case kReplicas:
+        return divisors_of(teams, teams / 2);
+      case kExpertRanks:
+        return divisors_of(recipe.ranks / recipe.stages, question_.model.expert_count);
+      case kSchedule:
+        return recipe.stages > 1 ? std::vector{0, 1, 2} : std::vector{0};
+      case kRecompute:
+        return {0, 1};
+      case kOffload: {
+        std::vector<int> tiers{static_cast<int>(Offload::kNone)};
+        if (hardware.on_gpu) tiers.push_back(static_cast<int>(Offload::kCpu));
+        if (hardware.has_disk) tiers.push_back(static_cast<int>(Offload::kNvme));
+        return tiers;
+      }
+      default:
+        return divisors_of(recipe.work.samples_per_step / teams,
+                           (hardware.on_gpu ? kMostGpuTokens : kMostCpuTokens) * recipe.context *
+                               recipe.tensor / recipe.work.seq_len);
     }
   }
-  if (hardware.on_gpu) add(Sharding::kZero3, 1, true, Offload::kCpu);
-  if (hardware.has_disk) add(Sharding::kZero3, 1, true, Offload::kNvme);
-  return all;
-}
 
-bool host_has_room(const Recipe& recipe, const Memory& memory, const Hardware& hardware) {
-  return recipe.offload != Offload::kCpu ||
-         memory.offloaded * hardware.ranks_per_node <= 0.87 * hardware.host_memory;
-}
-
-std::int64_t samples_per_rank(const Hardware& hardware, const Work& work) {
-  return (work.samples_per_step + hardware.ranks - 1) / hardware.ranks;
-}
-
-// The micro-batch divides the rank's share, so that memory never changes the step's batch.
-std::optional<Plan> with_largest_batch(const ModelSize& model, Recipe recipe,
-                                       const Hardware& hardware, std::int64_t share,
-                                       std::int64_t most) {
-  for (recipe.batch_size = std::min(share, most); recipe.batch_size > 0; --recipe.batch_size) {
-    const Memory memory = estimate(model, recipe);
-    if (share % recipe.batch_size == 0 && memory.total() <= hardware.usable() &&
-        host_has_room(recipe, memory, hardware)) {
-      return {{recipe, share / recipe.batch_size, memory}};
+  void try_from(Knob knob, Recipe recipe) {
+    for (const int value : values_for(knob, recipe)) {
+      set(recipe, knob, value);
+      if (knob + 1 < kKnobCount) {
+        try_from(static_cast<Knob>(knob + 1), recipe);
+      } else {
+        judge(recipe);
+      }
     }
   }
-  return std::nullopt;
-}
+
+  void judge(const Recipe& recipe) {
+    const auto& [model, hardware, work, given] = question_;
+    if (const std::string_view obstacle = obstacle_to(recipe, model); !obstacle.empty()) {
+      if (answer_.obstacle.empty()) answer_.obstacle = obstacle;
+      return;
+    }
+    Plan plan{recipe, predict_memory(model, hardware, recipe),
+              predict_time(model, hardware, recipe), rules_broken_by(recipe, model, hardware)};
+    const bool host_has_room =
+        plan.memory.offloaded * hardware.ranks_per_node <= 0.87 * hardware.host_memory;
+    if (recipe.offload == Offload::kCpu && !host_has_room && !given[kOffload]) return;
+    plan.fits = plan.memory.total() <= hardware.usable();
+    // With no ranks to shard over, all strategies are the same layout.
+    const int strategy = recipe.teams() * recipe.context > 1 ? value_of(recipe, kStrategy) : 0;
+    keep_better(by_layout_,
+                {recipe.stages, recipe.context, recipe.tensor, recipe.expert_ranks, strategy},
+                plan);
+    for (int knob = 0; knob < kKnobCount; ++knob)
+      keep_better(answer_.rivals.at(knob), value_of(recipe, static_cast<Knob>(knob)), plan);
+  }
+
+  template <typename Plans>
+  static void keep_better(Plans& plans, const typename Plans::key_type& key, const Plan& plan) {
+    Plan& kept = plans.try_emplace(key, plan).first->second;
+    if (plan.is_better_than(kept)) kept = plan;
+  }
+
+  const Question& question_;
+  std::map<std::array<int, 5>, Plan> by_layout_;
+  Answer answer_;
+};
 
 }  // namespace
 
-std::optional<Plan> choose_plan(const ModelSize& model, const Hardware& hardware,
-                                const Work& work) {
-  const std::int64_t share = samples_per_rank(hardware, work);
-  const std::int64_t enough = std::max<std::int64_t>(
-      1, (hardware.on_gpu ? kEnoughGpuTokens : kEnoughCpuTokens) / work.seq_len);
-  std::optional<Plan> best;
-  for (const Recipe& recipe : candidates(hardware, work)) {
-    // Offloading costs more than a small micro-batch does.
-    if (best && recipe.offload != Offload::kNone) break;
-    const std::optional<Plan> plan =
-        with_largest_batch(model, recipe, hardware, share, kMostTokensFactor * enough);
-    if (plan && (!best || plan->recipe.batch_size > best->recipe.batch_size)) best = plan;
-    if (best && best->recipe.batch_size >= std::min(share, enough)) break;
-  }
-  return best;
+bool Plan::is_better_than(const Plan& other) const {
+  if (fits != other.fits) return fits;
+  if (!fits) return memory.total() < other.memory.total();
+  if (broken_rules.size() != other.broken_rules.size())
+    return broken_rules.size() < other.broken_rules.size();
+  return merit_seconds(*this) < merit_seconds(other);
 }
 
-Plan smallest_plan(const ModelSize& model, const Hardware& hardware, const Work& work) {
-  std::optional<Plan> smallest;
-  for (const Recipe& recipe : candidates(hardware, work)) {
-    const Memory memory = estimate(model, recipe);
-    if (host_has_room(recipe, memory, hardware) &&
-        (!smallest || memory.total() < smallest->memory.total())) {
-      smallest = {recipe, samples_per_rank(hardware, work), memory};
-    }
-  }
-  return smallest.value();
-}
+Answer search(const Question& question) { return Search(question).run(); }
 
 }  // namespace lockstep::internal::cli

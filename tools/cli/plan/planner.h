@@ -1,41 +1,47 @@
 #pragma once
 
-#include <cstdint>
+#include <array>
+#include <map>
 #include <optional>
-#include <string>
+#include <string_view>
 #include <vector>
 
+#include "lockstep/tools/cli/plan/knobs.h"
 #include "lockstep/tools/cli/plan/memory_model.h"
+#include "lockstep/tools/cli/plan/time_model.h"
 
 namespace lockstep::internal::cli {
 
-struct Hardware {
-  int ranks = 0;
-  int ranks_per_node = 0;
-  bool on_gpu = false;
-  double memory = 0;       // Bytes per rank.
-  double host_memory = 0;  // Bytes per node, beside GPUs.
-  bool has_disk = false;   // For offloading.
-
-  // The rest is left to fragmentation, and to the estimate's own error.
-  double usable() const { return 0.87 * memory; }
-};
-
-struct Work {
-  std::int64_t seq_len = 0;
-  std::int64_t samples_per_step = 0;  // Over all ranks.
-  bool in_bf16 = false;
+struct Question {
+  ModelSize model;
+  Hardware hardware;
+  Work work;
+  Given given;
 };
 
 struct Plan {
   Recipe recipe;
-  std::int64_t accumulate = 1;
   Memory memory;
+  StepTime time;
+  std::vector<std::string_view> broken_rules;
+  bool fits = false;
+
+  // One that fits is better, then one that breaks fewer rules, and then the quicker. Of those that
+  // do not fit, the smaller.
+  bool is_better_than(const Plan& other) const;
 };
 
-// The quickest recipe that fits, going by the traffic and the extra compute of each.
-std::optional<Plan> choose_plan(const ModelSize& model, const Hardware& hardware, const Work& work);
-// The one that needs least on this hardware, whether it fits or not.
-Plan smallest_plan(const ModelSize& model, const Hardware& hardware, const Work& work);
+struct Answer {
+  // The best plan of each layout, best first, and at most three. If the first does not fit, none
+  // does. Empty if none can run.
+  std::vector<Plan> best;
+  std::string_view obstacle;  // If none can run, why.
+  // By knob and value, the best plan that has that value.
+  std::array<std::map<int, Plan>, kKnobCount> rivals;
+
+  bool fits() const { return !best.empty() && best.front().fits; }
+};
+
+Answer search(const Question& question);
 
 }  // namespace lockstep::internal::cli
