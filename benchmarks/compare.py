@@ -1,9 +1,10 @@
 """Compares the trainer's step time and memory with PyTorch's, on the same model and mock data.
 
-The peers are FSDP2, DDP and the floor: forward and backward alone, with no optimizer and no
-exchange of gradients. `compiled` is FSDP2 with torch.compile, `transformers` is that library's
-Llama under FSDP2, and `deepspeed` is ZeRO-3. `gloo` and `unfused` are Lockstep, on Gloo and with
-plain operators. The defaults are GPT-2 124M in fp32 with AdamW.
+The peers are FSDP2, DDP and `alone`: PyTorch's forward and backward, with no optimizer and no
+exchange of gradients. `floor` is the same in Lockstep, for GPT-2 on a CPU. `compiled` is FSDP2 with
+torch.compile, `transformers` is that library's Llama under FSDP2, and `deepspeed` is ZeRO-3. `gloo`
+and `unfused` are Lockstep, on Gloo and with plain operators. The defaults are GPT-2 124M in fp32
+with AdamW.
 """
 
 import argparse
@@ -19,7 +20,8 @@ from pathlib import Path
 from measure import Job, JobError
 
 OURS = "lockstep"
-PEERS = ["fsdp2", "ddp", "floor"]
+PEERS = ["fsdp2", "ddp", "alone"]
+SMALL = ["--layers=6", "--width=384", "--vocab=256", "--batch_size=2"]
 OUR_VARIANTS = {"gloo": "--transport=gloo", "unfused": "--fused=false"}
 HEAD_WIDTH = 64
 LLAMA_FIELDS = [
@@ -85,7 +87,7 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--peers",
         nargs="+",
-        choices=[*PEERS, *OUR_VARIANTS, "compiled", "transformers", "deepspeed"],
+        choices=[*PEERS, *OUR_VARIANTS, "floor", "compiled", "transformers", "deepspeed"],
         default=PEERS,
         help="which to run",
     )
@@ -100,6 +102,8 @@ def parse_flags(arguments: Sequence[str]) -> argparse.Namespace:
     flags = parser.parse_args(arguments)
     if flags.width % HEAD_WIDTH:
         parser.error(f"--width must be a multiple of {HEAD_WIDTH}")
+    if "floor" in flags.peers and (flags.llama or flags.device != "cpu"):
+        parser.error("the floor is for GPT-2 on a CPU")
     if "transformers" in flags.peers and not flags.llama:
         parser.error("the peer transformers needs --llama")
     return flags
@@ -146,6 +150,8 @@ def make_jobs(flags: argparse.Namespace, folder: Path) -> dict[str, Job]:
         commands[peer] = [python, "-B", peer_program, peer, flags.device, *work]
         if peer in OUR_VARIANTS:
             commands[peer] = [*commands[OURS], OUR_VARIANTS[peer]]
+        if peer == "floor":
+            commands[peer] = [os.environ["FLOOR"], *work[:3]]
     return {
         name: Job(command, flags.ranks, flags.threads, flags.device)
         for name, command in commands.items()

@@ -79,9 +79,9 @@ def test_the_llama_peers_are_the_same_model() -> None:
 
 
 def test_runs_beside_fsdp2(capsys: pytest.CaptureFixture[str]) -> None:
-    compare.main([*TINY, "--clip=1", "--peers=fsdp2"])
-    rows = capsys.readouterr().out.splitlines()[-2:]
-    assert [row.split()[1] for row in rows] == ["lockstep", "fsdp2"]
+    compare.main([*TINY, "--clip=1", "--peers", "fsdp2", "floor"])
+    rows = capsys.readouterr().out.splitlines()[-3:]
+    assert [row.split()[1] for row in rows] == ["lockstep", "fsdp2", "floor"]
 
 
 def test_a_failed_run_shows_its_output() -> None:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 
 import slow_link
+from hiding import bytes_a_step
 from measure import Job
 from rows import Row, run_engine
 from teams import faster, flags_for, take_turns, trainer
@@ -24,17 +25,6 @@ MIXTRAL = {
 PEER = "transformers under FSDP2"
 
 
-def bytes_a_step(job: Job) -> float:
-    """That the first of two hosts sends. Start-up is the same in a longer and a shorter run."""
-    sent = []
-    with slow_link.linked_hosts() as hosts:
-        for steps in (0, 2):
-            before = slow_link.bytes_sent(hosts)
-            job.on(hosts).metrics(steps)
-            sent.append(slow_link.bytes_sent(hosts) - before)
-    return (sent[1] - sent[0]) / 2
-
-
 def experts(_: argparse.Namespace) -> Iterator[Row]:
     with flags_for(MIXTRAL) as flags:
         flags.append("--seq_len=512")
@@ -45,7 +35,10 @@ def experts(_: argparse.Namespace) -> Iterator[Row]:
             PEER: Job(peer, 2, threads=1, device="cpu"),
         }
         times = take_turns(jobs, steps=3)
-        spread, gathered = (bytes_a_step(jobs[name]) / 2**20 for name in ["spread", "ZeRO-3"])
+        with slow_link.linked_hosts() as hosts:
+            spread, gathered = (
+                bytes_a_step(jobs[name], hosts, steps=2) / 2**20 for name in ["spread", "ZeRO-3"]
+            )
     yield faster("Expert parallel", times, "spread", PEER, 2)
     yield faster("", times, "spread", "ZeRO-3", None)
     figures = f"{spread:,.0f} MiB, ZeRO-3 {gathered:,.0f} MiB"

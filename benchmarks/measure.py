@@ -23,7 +23,7 @@ class JobError(Exception):
 
 @dataclasses.dataclass
 class Hosts:
-    """A network namespace per rank."""
+    """A network namespace for each."""
 
     namespaces: Sequence[str]
     master_address: str
@@ -78,11 +78,11 @@ class Job:
             self._env["CUDA_VISIBLE_DEVICES"] = ""
 
     def on(self, hosts: Hosts) -> "Job":
-        """The same job, with each rank on a host of its own."""
+        """The same job, with an equal run of its ranks on each host."""
         job = copy.copy(self)
         job._namespaces = hosts.namespaces
         job._env = self._env | {
-            "LOCAL_WORLD_SIZE": "1",
+            "LOCAL_WORLD_SIZE": str(self._ranks // len(hosts.namespaces)),
             "MASTER_ADDR": hosts.master_address,
             "GLOO_SOCKET_IFNAME": hosts.interface,
         }
@@ -128,8 +128,9 @@ class Job:
             job_env = {**self._env, "MASTER_PORT": str(_free_port())}
             processes = []
             for rank in range(self._ranks):
-                host = ["ip", "netns", "exec", self._namespaces[rank]] if self._namespaces else []
-                env = {**job_env, "RANK": str(rank), "LOCAL_RANK": str(0 if host else rank)}
+                index, local_rank = divmod(rank, int(self._env["LOCAL_WORLD_SIZE"]))
+                host = ["ip", "netns", "exec", self._namespaces[index]] if self._namespaces else []
+                env = {**job_env, "RANK": str(rank), "LOCAL_RANK": str(local_rank)}
                 process = subprocess.Popen([*host, *command], env=env, stdout=output, stderr=output)
                 processes.append(stack.enter_context(process))
                 stack.callback(process.kill)

@@ -10,16 +10,15 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import compare
-import slow_link
 from chart import bar_charts
-from compare import OURS, Result
+from compare import OURS, SMALL, Result
 from experts import experts
+from hiding import disk, link, save, two_by_two
 from measure import JobError
 from recipes import fp8, muon, one_bit
 from rows import ROUNDS, Row, pair, ratios, run_engine
 from teams import context, pipeline, tensor
 
-SMALL = ["--layers=6", "--width=384", "--vocab=256", "--batch_size=2"]
 NAMES = {
     OURS: "Lockstep",
     "gloo": "Lockstep on Gloo",
@@ -58,14 +57,14 @@ def gpt2(options: argparse.Namespace) -> Iterator[Row]:
         "--memory_of", OURS, "fsdp2", "ddp", "--peers", "gloo", "fsdp2", "ddp", "floor", *more
     )
     work = "GPT-2 124M, 1 × 128 tokens"
-    yield speed(work, results, "fsdp2", 2)
+    yield speed(work, results, "fsdp2", 2.7)
     yield speed("", results, "ddp", 1)
     if options.deepspeed:
         yield speed("", results, "deepspeed")
     floor = speed("", results, "floor")
-    yield Row("", floor.figures, [1 / ratio for ratio in floor.ratios], "its time", most=1.2)
-    yield memory("The same, peak memory", results, "fsdp2", 0.8)
-    yield speed("The same, on Gloo", results, "fsdp2", 1.4, ours="gloo")
+    yield Row("", floor.figures, [1 / ratio for ratio in floor.ratios], "its time", most=1.15)
+    yield memory("The same, peak memory", results, "fsdp2", 0.65)
+    yield speed("The same, on Gloo", results, "fsdp2", 2, ours="gloo")
     if options.chart:
         seconds = {
             NAMES[name]: statistics.median(one.step_seconds) for name, one in results.items()
@@ -100,32 +99,6 @@ def smollm2(_: argparse.Namespace) -> Iterator[Row]:
     yield memory("", results, "transformers", 0.5)
 
 
-def link(_: argparse.Namespace) -> Iterator[Row]:
-    """Compute is a step on one host, and the link's rate makes the transfer take as long."""
-    steps = 15
-    flags = compare.parse_flags(SMALL)
-    with tempfile.TemporaryDirectory() as folder, slow_link.linked_hosts() as hosts:
-        together = compare.make_jobs(flags, Path(folder))[OURS]
-        apart = together.on(hosts)
-        # The difference between two runs leaves out what the start sends.
-        apart.step_seconds(1)
-        short = slow_link.bytes_sent(hosts)
-        apart.step_seconds(1 + steps)
-        step_bytes = (slow_link.bytes_sent(hosts) - 2 * short) / steps
-        compute, free, slow = [], [], []
-        for _round in range(ROUNDS):
-            compute.append(together.step_seconds(steps))
-            free.append(apart.step_seconds(steps))
-            with slow_link.limited(hosts, step_bytes / compute[-1]):
-                slow.append(apart.step_seconds(steps))
-    seconds = statistics.median(compute)
-    work = f"The same, two hosts at {step_bytes / seconds * 8e-9:.1f} Gbit/s"
-    figures = f"{statistics.median(slow):.2f} s, transfer and compute {seconds:.2f} s each"
-    yield Row(work, figures, ratios(slow, compute), "either", most=1.25)
-    figures = f"{statistics.median(slow):.2f} s, with no limit {statistics.median(free):.2f} s"
-    yield Row("", figures, ratios(slow, free), "that")
-
-
 def parts(_: argparse.Namespace) -> Iterator[Row]:
     join = pair(run_engine("join"), "inside", "without", "ms")
     yield Row("Even data inside a Join", *join, "the time without", most=1.02)
@@ -147,6 +120,9 @@ def main(arguments: Sequence[str]) -> None:
         vocabulary,
         smollm2,
         link,
+        two_by_two,
+        disk,
+        save,
         parts,
         tensor,
         context,

@@ -25,7 +25,7 @@ ON_FSDP2 = ["fsdp2", "compiled", "transformers"]
 
 def parse_flags() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("engine", choices=[*ON_FSDP2, "ddp", "tensor", "floor", "deepspeed"])
+    parser.add_argument("engine", choices=[*ON_FSDP2, "ddp", "tensor", "alone", "deepspeed"])
     parser.add_argument("device", choices=["cpu", "cuda"])
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     for name in ["model", "metrics"]:
@@ -121,7 +121,7 @@ def torch_step(
         with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
             loss = loss_of(wrapped(tokens[:, :-1]), tokens)
         torch.autograd.backward(loss)
-        if flags.engine != "floor":
+        if flags.engine != "alone":
             if flags.clip > 0:
                 nn.utils.clip_grad_norm_(wrapped.parameters(), flags.clip)
             optimizer.step()

@@ -1,7 +1,7 @@
 // Measures parts of the engine alone, on the ranks that it is started with. Rank 0 prints one JSON
 // object, of medians in seconds and of bytes.
 //
-// Usage: engine collectives|join|depth|steps|cuts|bubbles|experts|fp8|muon
+// Usage: engine collectives|join|depth|steps|cuts|bubbles|experts|fp8|muon|save
 
 #include <ATen/ops/ones.h>
 #include <ATen/ops/randint.h>
@@ -25,6 +25,7 @@
 #include "lockstep/examples/transformer/model/mixture.h"
 #include "lockstep/fsdp/stages/simulator.h"
 #include "lockstep/lockstep.h"
+#include "lockstep/offload/host_cache.h"
 #include "lockstep/tests/support/operator_count.h"
 
 namespace {
@@ -73,6 +74,13 @@ class Training {
     sharded_.backward(model_(tokens_).log_softmax(-1).mean().neg(), 1);
     optimizer_.step();
   }
+
+  void add_to(lockstep::Checkpointer& checkpointer) {
+    checkpointer.add("model", sharded_);
+    checkpointer.add("optimizer", optimizer_);
+  }
+  // This rank's weights and their two moments.
+  std::int64_t state_bytes() const { return 3 * sharded_.stats().parameter_bytes; }
 
  private:
   transformer::Gpt2 model_;
@@ -211,6 +219,28 @@ Figures muon(const World& world) {
   return alternate(world, 3, {{"step", step}});
 }
 
+// Saves are far apart, so neither side finds memory that the cache has kept for it.
+Figures save(const World& world) {
+  Training training(world, {.n_positions = 8}, 1);
+  training.step();
+  lockstep::Checkpointer checkpointer(world);
+  training.add_to(checkpointer);
+  const at::Tensor state = at::ones({training.state_bytes() / 4});
+  const auto from_cold = [&](const Work& work) {
+    while (lockstep::internal::host_cache_idle_bytes() > 0) lockstep::internal::age_host_cache();
+    world.barrier();
+    const double seconds = seconds_of(work);
+    checkpointer.wait();
+    return seconds;
+  };
+  const auto in_background = [&] {
+    checkpointer.save("checkpoint", lockstep::SaveOptions().background(true).replace(true));
+  };
+  return alternate(world, 3,
+                   {{"save", [&] { return from_cold(in_background); }},
+                    {"copy", [&] { return from_cold([&] { (void)state.clone(); }); }}});
+}
+
 double resident_bytes() {
   double pages = 0;
   std::ifstream("/proc/self/statm") >> pages >> pages;
@@ -242,10 +272,11 @@ int main(int argc, char** argv) {
                                                                     {"bubbles", bubbles},
                                                                     {"experts", experts},
                                                                     {"fp8", fp8},
-                                                                    {"muon", muon}};
+                                                                    {"muon", muon},
+                                                                    {"save", save}};
   const auto chosen = argc == 2 ? benchmarks.find(argv[1]) : benchmarks.end();
   if (chosen == benchmarks.end()) {
-    std::cerr << "Usage: engine collectives|join|depth|steps|cuts|bubbles|experts|fp8|muon\n";
+    std::cerr << "Usage: engine collectives|join|depth|steps|cuts|bubbles|experts|fp8|muon|save\n";
     return 2;
   }
   const World world = lockstep::init(lockstep::InitOptions().device_type(c10::kCPU));
