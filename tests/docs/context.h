@@ -34,7 +34,7 @@ extern lockstep::Optimizer::ParamGroups groups;
 extern lockstep::DistributedSampler sampler;
 extern torch::jit::Module script;
 extern Dataset dataset;
-extern Net block;
+extern Net block, model;
 extern std::vector<Batch>* loader;
 extern torch::Tensor cosines, gain, gate, head, heads, hidden, loss, sines, target, up;
 extern int batch_size, batches_this_epoch, config, epochs, weight;
