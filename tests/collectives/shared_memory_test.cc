@@ -19,7 +19,6 @@
 namespace lockstep::testing {
 namespace {
 
-using internal::Mailbox;
 using internal::Stream;
 using internal::Transport;
 using ::testing::HasSubstr;
