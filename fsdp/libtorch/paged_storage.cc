@@ -1,8 +1,8 @@
 #include "lockstep/fsdp/libtorch/paged_storage.h"
 
+#include <iterator>
 #include <utility>
 
-#include <iterator>
 #include "lockstep/collectives/error.h"
 
 namespace lockstep::internal {
@@ -56,10 +56,14 @@ std::shared_ptr<PagedModel> PagedStorage::model() const {
 }
 
 void PagedStorage::point_at(const at::Tensor& buffer) {
+  // Given a pointer while open, libtorch would stop checking accesses for good.
+  const bool was_open = is_open_;
+  set_open(false);
   memory_ = buffer.defined() ? buffer.data_ptr() : nullptr;
   set_data_ptr_noswap(at::DataPtr(memory_, device()));
   for (const auto& [begin, follower] : followers_)
     follower->set_data_ptr_noswap(at::DataPtr(memory_, device()));
+  set_open(was_open);
 }
 
 void PagedStorage::set_open(bool open) {

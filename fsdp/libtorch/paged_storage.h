@@ -44,8 +44,7 @@ class PagedStorage final : public c10::StorageImpl {
   // never has memory.
   std::optional<int> cut_parameter() const { return cut_parameter_; }
 
-  // Borrows the memory of `buffer`, or gives it up if that is undefined. The storage must be
-  // closed.
+  // Borrows the memory of `buffer`, or gives it up if that is undefined.
   void point_at(const at::Tensor& buffer);
   void set_open(bool open);
 
