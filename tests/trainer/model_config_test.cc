@@ -90,6 +90,7 @@ TEST(ModelConfig, NamesTheFileAndWhatItRefuses) {
       {R"({"scale_attn_weights": false})", "scale_attn_weights"},
       {R"({"add_cross_attention": true})", "add_cross_attention"},
       {R"({"n_layers": 2})", "'n_layers' is not implemented"},
+      {R"({"intermediate_size": 8})", "model_type is missing"},
       {R"({"n_layer": 1000000})", "4096 layers at most"},
       {R"({"is_causal": false})", "is_causal"},
       {R"({"n_layer": 0})", "n_layer must be"},

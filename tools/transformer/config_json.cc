@@ -190,7 +190,7 @@ void ConfigJson::ignore(const Names& names) {
   for (const std::string_view name : names) unread_.erase(name);
 }
 
-void ConfigJson::refuse_unread() {
+void ConfigJson::refuse_unread(std::string_view explanation) {
   require("add_cross_attention", {"false"});
   require("is_encoder_decoder", {"false"});
   require("pruned_heads", {"{}"});
@@ -234,7 +234,8 @@ void ConfigJson::refuse_unread() {
           "return_dict", "use_cache", "is_decoder", "tf_legacy_loss", "torchscript",
           "use_bfloat16"});
   for (const auto& [name, value] : unread_.items()) {
-    if (!changes_nothing(name, value)) fail(path_, ": the setting '", name, "' is not implemented");
+    if (!changes_nothing(name, value))
+      fail(path_, ": the setting '", name, "' is not implemented", explanation);
   }
 }
 

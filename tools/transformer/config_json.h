@@ -51,7 +51,8 @@ class ConfigJson {
   void ignore(const Names& names);
 
   /// Throws if a setting is left, other than those that affect no model's training.
-  void refuse_unread();
+  /// `explanation` ends the message.
+  void refuse_unread(std::string_view explanation = "");
 
  private:
   std::optional<nlohmann::json> take(std::string_view name);

@@ -73,7 +73,7 @@ ModelConfig from_json(ConfigJson json) {
   const Family& family =
       type ? *std::ranges::find(kFamilies, *type, &Family::model_type) : kFamilies.front();
   ModelConfig config{.architecture = family.read(json), .settings = json_to_save(settings, family)};
-  json.refuse_unread();
+  json.refuse_unread(type ? "" : " for gpt2, which is assumed since model_type is missing");
   return config;
 }
 
