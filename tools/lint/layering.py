@@ -1,7 +1,9 @@
 """Checks that each header comes from a direct dependency, so that Bazel's visibility applies to it.
 
 GCC has no layering check, and the installed Abseil is one library, so the build notices neither a
-missing dependency on a layer nor one that a user's Abseil would need. Arguments are BUILD files.
+missing dependency on a layer nor one that a user's Abseil would need. The same goes for libtorch,
+whose headers are on the installed compiler's path, but which may be an indirect dependency.
+Arguments are BUILD files.
 """
 
 import ast
@@ -12,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 INCLUDE = re.compile(r'^#include "((?:lockstep|absl)/.*?)"', re.MULTILINE)
+LIBTORCH_INCLUDE = re.compile(r"^#include <(?:ATen|c10|torch)/", re.MULTILINE)
 
 
 @dataclass
@@ -20,6 +23,7 @@ class Target:
     sources: list[Path]
     headers: list[Path]
     deps: set[str]
+    public_deps: set[str]
 
 
 def full_label(label: str, package: str) -> str:
@@ -51,6 +55,7 @@ def targets_in(build_file: Path) -> Iterator[Target]:
                 [file for file in files if file.suffix in (".cc", ".cu", ".h") and file.exists()],
                 [folder / name for name in strings_in(call, "hdrs")],
                 {full_label(dep, package) for dep in deps},
+                {full_label(dep, package) for dep in strings_in(call, "deps")},
             )
 
 
@@ -63,12 +68,22 @@ def abseil_target(header: Path) -> str:
     return f"@abseil-cpp//{header.parent}:{header.parent.name if is_lumped else header.stem}"
 
 
+def reaches_libtorch(deps: set[str], by_label: dict[str, Target]) -> bool:
+    return any(dep.startswith("@libtorch") for dep in deps) or any(
+        reaches_libtorch(by_label[dep].public_deps, by_label) for dep in deps & by_label.keys()
+    )
+
+
 def missing_dependencies(targets: list[Target]) -> Iterator[tuple[Target, Path, str]]:
     owners = {f"lockstep/{header}": each.label for each in targets for header in each.headers}
     public = INCLUDE.findall(Path("lockstep.h").read_text())
+    by_label = {target.label: target for target in targets}
     for target in targets:
         for source in target.sources:
-            for header in INCLUDE.findall(source.read_text()):
+            text = source.read_text()
+            if LIBTORCH_INCLUDE.search(text) and not reaches_libtorch(target.deps, by_label):
+                yield target, source, "@libtorch"
+            for header in INCLUDE.findall(text):
                 owner = owners.get(header) or abseil_target(Path(header))
                 is_public = header in public and "//:lockstep" in target.deps
                 if owner != target.label and owner not in target.deps and not is_public:
