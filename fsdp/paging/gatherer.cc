@@ -22,12 +22,13 @@ void gather(Transport& group, const at::Tensor& whole, const CustomCollective& c
 Gatherer::Gatherer(ModelContext& context)
     : context_(context),
       common_(make_common_flats(context)),
-      resharded_(context.layout.flats.size()) {
+      resharded_(context.layout.flats.size()),
+      in_fp8_(context.layout.flats.size()) {
   for (int index = 0; index < context.layout.flat_count(); ++index) {
     const Flat& flat = context.layout.flats[index];
     if (flat.fp8 == Fp8Scaling::kPerTensor && communicates(flat.unit) &&
         !context.settings.all_gather)
-      in_fp8_.try_emplace(index, context.layout, flat, context.runtime.device());
+      in_fp8_[index] = std::make_shared<Fp8Gather>(context.layout, flat, context.runtime.device());
     const std::vector<int>& ranks = context.settings.units[flat.unit].reshard_ranks;
     if (ranks.empty() || !context.layout.units[flat.unit].is_here) continue;
     Transport& group = context.runtime.group(ranks);
@@ -64,7 +65,7 @@ at::Tensor Gatherer::launch(int index) {
   // A transport may fill this rank's part in the pass that sends it.
   const bool sends_source =
       filler == Stream::kGather && !custom && source.dtype() == flat.compute_dtype;
-  const auto fp8 = in_fp8_.contains(index) ? std::optional(in_fp8_.at(index)) : std::nullopt;
+  const std::shared_ptr<const Fp8Gather> fp8 = in_fp8_[index];
   const bool measures = fp8 && measured_.insert(index).second;
   streams.run(
       Stream::kGather, "gather", uses,

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <map>
+#include <memory>
 #include <set>
 #include <vector>
 
@@ -46,10 +46,10 @@ class Gatherer {
   at::Tensor await_owners(int index);
 
   ModelContext& context_;
-  std::vector<at::Tensor> common_;    // By flat; see common_flats.h.
-  std::vector<Resharded> resharded_;  // By flat.
-  std::map<int, Fp8Gather> in_fp8_;   // By flat.
-  std::set<int> measured_;  // Those of them that have been gathered since the shards changed.
+  std::vector<at::Tensor> common_;                        // By flat; see common_flats.h.
+  std::vector<Resharded> resharded_;                      // By flat.
+  std::vector<std::shared_ptr<const Fp8Gather>> in_fp8_;  // By flat; null for other gathers.
+  std::set<int> measured_;  // The FP8 flats that have been gathered since the shards changed.
   Event shards_written_;
 };
 

@@ -56,7 +56,9 @@ void compare(const ShardedModel& sharded, std::uint64_t seed) {
   const auto gathered = sharded.stats().operators_without_rule;
   const at::Tensor actual = attend(c10::fmap(
       inputs, [&](const at::Tensor& each) { return sharded.cut_tokens(each, dimension); }));
-  if (dimension == 1) EXPECT_EQ(sharded.stats().operators_without_rule, gathered);
+  if (dimension == 1) {
+    EXPECT_EQ(sharded.stats().operators_without_rule, gathered);
+  }
   const at::Tensor expected = attend(inputs);
   EXPECT_TRUE(is_close(whole(actual), expected, 1e-10));
   const Tensors ours = torch::autograd::grad({actual.sin().sum()}, inputs);

@@ -227,8 +227,9 @@ bool compare(const Twins& twins, std::uint64_t seed) {
   cut_loss.backward();
   EXPECT_TRUE(is_close(leaf.grad(), whole_leaf.grad(), 1e-9));
   for (const char* name : {"wide.weight", "wide.bias", "second.weight", "second.bias"}) {
-    if (const at::Tensor gradient = plain.parameter(name).grad(); gradient.defined())
+    if (const at::Tensor gradient = plain.parameter(name).grad(); gradient.defined()) {
       EXPECT_TRUE(is_close(sharded.full_gradient(model.parameter(name)), gradient, 1e-9)) << name;
+    }
   }
   return true;
 }

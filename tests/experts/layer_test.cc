@@ -120,7 +120,9 @@ TEST(SpreadExperts, GiveTheGradientsOfWhateverEachRankDoes) {
         layer->parameters(), [&](const at::Tensor& each) { return sharded.full_gradient(each); });
     for (int rank = 0; rank < 3; ++rank) {
       const at::Tensor expected = work(rank, [&](const Inputs& in) { return in.plainly(plain); });
-      if (rank == world.rank()) EXPECT_TRUE(is_close(own, expected, 1e-10));
+      if (rank == world.rank()) {
+        EXPECT_TRUE(is_close(own, expected, 1e-10));
+      }
     }
     for (std::size_t i = 0; i < 3; ++i)
       EXPECT_TRUE(is_close(gradients[i], plain->parameters()[i].grad(), 1e-10));

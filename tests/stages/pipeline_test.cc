@@ -113,9 +113,10 @@ TEST(Pipelines, AStageHoldsOnlyItsOwnParametersAndAllCanBeReadAndWritten) {
         is_close(Pipeline(sharded).evaluate(micro_batches(model, 1)), plain.loss({0}), 1e-12));
     whole_model.sharded.lerp_(sharded, 1);
     expect_same_weights(whole_model.model, plain);
-    if (world.rank() < 2)
+    if (world.rank() < 2) {
       EXPECT_THAT([&] { model.parameter("5.up.weight").sum(); },
                   throws("stage 0 does not have unit '5' of stage 1"));
+    }
   });
 }
 

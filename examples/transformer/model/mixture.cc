@@ -52,7 +52,7 @@ Routed MixtureImpl::forward(const at::Tensor& x, const at::Tensor& is_real) {
   at::Tensor usage = torch::cat(
       {choices.unsqueeze(-1).eq(each).sum(2, /*keepdim=*/false, odds.scalar_type()), odds}, 2);
   if (is_real.defined()) usage = usage * is_real.unsqueeze(-1);
-  return {experts(tokens, choices, gates), usage.sum({0, 1}).view({1, 2, -1})};
+  return {experts(tokens, choices, gates), usage.sum(at::IntArrayRef{0, 1}).view({1, 2, -1})};
 }
 
 at::Tensor load_balancing_loss(const at::Tensor& usage, const MixtureConfig& config) {
