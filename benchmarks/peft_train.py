@@ -1,7 +1,6 @@
 """One rank of transformers under FSDP2, with PEFT or without, on the trainer's examples."""
 
 import argparse
-import json
 import resource
 import time
 from pathlib import Path
@@ -10,6 +9,7 @@ import numpy as np
 import peft
 import torch
 import torch.distributed as dist
+import torch_rank
 from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM
@@ -71,10 +71,7 @@ def main() -> None:
     parser.add_argument("--lr", type=float, required=True)
     flags = parser.parse_args()
     dist.init_process_group("gloo")
-    metrics = train(flags)
-    if dist.get_rank() == 0:
-        flags.metrics.write_text("".join(json.dumps(line) + "\n" for line in metrics))
-    dist.destroy_process_group()
+    torch_rank.finish(train(flags), flags.metrics)
 
 
 if __name__ == "__main__":

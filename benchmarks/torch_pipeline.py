@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch_rank
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch_llama import Block, Shape
@@ -60,7 +61,7 @@ def main() -> None:
         module.parameters(), flags.lr, weight_decay=flags.weight_decay, fused=True
     )
     torch.manual_seed(1)
-    lines = []
+    metrics = []
     for _ in range(flags.steps):
         start = time.perf_counter()
         tokens = torch.randint(
@@ -73,10 +74,8 @@ def main() -> None:
         optimizer.step()
         optimizer.zero_grad()
         dist.barrier()
-        lines.append(json.dumps({"step_s": time.perf_counter() - start}) + "\n")
-    if rank == 0:
-        flags.metrics.write_text("".join(lines))
-    dist.destroy_process_group()
+        metrics.append({"step_s": time.perf_counter() - start})
+    torch_rank.finish(metrics, flags.metrics)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 import torch_gpt2
 import torch_llama
+import torch_rank
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -198,10 +199,7 @@ def main() -> None:
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     dist.init_process_group(dist.get_default_backend_for_device(device))
-    metrics = train(flags, device)
-    if dist.get_rank() == 0:
-        flags.metrics.write_text("".join(json.dumps(line) + "\n" for line in metrics))
-    dist.destroy_process_group()
+    torch_rank.finish(train(flags, device), flags.metrics)
 
 
 if __name__ == "__main__":

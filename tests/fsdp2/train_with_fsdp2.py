@@ -4,6 +4,7 @@ It reads the same FOLDER, and the inputs that were written there. Rank 0 writes 
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,6 +49,8 @@ def main(folder: Path) -> None:
     for case, setting in json.loads((folder / "plan.json").read_text())["cases"].items():
         train(folder, setting, folder / f"{case}.fsdp2")
     dist.destroy_process_group()
+    # A Gloo thread that frees a tensor while Python shuts down would abort the process.
+    os._exit(0)
 
 
 if __name__ == "__main__":
