@@ -29,9 +29,9 @@ class Operators : public ::testing::Test {
   at::Tensor zero_targets(at::IntArrayRef sizes) const { return ones(sizes).zero_().to(at::kLong); }
 
   // The error is relative to the largest value, in units of the dtype's epsilon.
-  static void expect_close(const at::Tensor& actual, const at::Tensor& expected,
-                           at::ScalarType dtype, const std::string& what) {
-    double epsilon = dtype == at::kDouble ? 0x1p-52 * 64 : 0x1p-23 * 16;
+  void expect_close(const at::Tensor& actual, const at::Tensor& expected, at::ScalarType dtype,
+                    const std::string& what) const {
+    double epsilon = dtype == at::kDouble ? 0x1p-52 * 64 : 0x1p-23 * float_roundings_;
     if (at::isReducedFloatingType(dtype)) epsilon = dtype == at::kHalf ? 0x1p-10 * 2 : 0x1p-7 * 2;
     const double largest = expected.numel() == 0 ? 0 : expected.abs().max().item<double>();
     EXPECT_TRUE(is_close(actual, expected, epsilon * std::max(largest, 1e-3))) << what;
@@ -86,6 +86,7 @@ class Operators : public ::testing::Test {
   }
 
   c10::Device device_ = test_device_type();
+  double float_roundings_ = 16;
 };
 
 TEST_F(Operators, RmsNorm) {
@@ -173,6 +174,8 @@ TEST_F(Operators, LinearCrossEntropy) {
   int variant = 0;
   for (const auto [rows, width, classes] :
        {std::array<std::int64_t, 3>{1, 1, 2}, {7, 5, 3}, {21, 8, 64}, {45, 9, 2059}, {5, 0, 11}}) {
+    // The input's gradient is a sum over the classes, which some BLAS libraries add one by one.
+    float_roundings_ = std::max(16.0, std::sqrt(classes));
     for (const auto reduction : {at::Reduction::Mean, at::Reduction::Sum, at::Reduction::None}) {
       // All rows at once, in two chunks or so, and a row at a time.
       for (const std::int64_t bytes :
