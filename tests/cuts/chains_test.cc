@@ -261,5 +261,49 @@ TEST_P(Chains, EqualTheWholeOnes) {
   expect_success(launch_world({context * tensor, std::chrono::seconds(120 + runs)}, body));
 }
 
+// libtorch keeps a copy of such an input for backward, though a rank's part of it needs none.
+TEST_P(Chains, ATransposedInputMayBeOverwrittenAfterItsLayer) {
+  const auto [context, tensor] = GetParam();
+  const auto body = [&](const World& world) {
+    const Twins twins = make_twins(
+        world, [] { return make_cut({1, /*sequence_parallel=*/false}); },
+        [&](ShardOptions& options) {
+          options.mesh(Mesh(world, {{"context", context}, {"tensor", tensor}}));
+        });
+    const at::Tensor values =
+        random_values({5, std::max(context, 2), 8}, 1).to(world.device()).requires_grad_();
+    const auto run = [](const TestModel& model, const at::Tensor& input) {
+      const at::Tensor transposed = (input * 2).transpose(0, 1);
+      const at::Tensor output = at::linear(transposed, model.parameter("wide.weight"));
+      transposed.zero_();
+      output.square().sum().backward();
+    };
+    run(twins.plain, values);
+    run(twins.model, twins.sharded.cut_tokens(values, 1));
+    EXPECT_TRUE(is_close(twins.sharded.full_gradient(twins.model.parameter("wide.weight")),
+                         twins.plain.parameter("wide.weight").grad(), 1e-9));
+  };
+  expect_success(launch_world({context * tensor}, body));
+}
+
+TEST(Reshape, CopiesWhateverItWouldCopyWithoutACut) {
+  const auto body = [](const World& world) {
+    const Twins twins = make_twins(
+        world, [] { return make_cut({1, /*sequence_parallel=*/false}); },
+        [&](ShardOptions& options) { options.mesh(Mesh(world, {{"context", 2}})); });
+    const at::Tensor values = random_values({2, 2, 4, 8}, 1).to(world.device());
+    const at::Tensor strided = (twins.sharded.cut_tokens(values, 2) * 2).select(1, 0);
+    // A rank's part has two rows before and after, so it could be viewed in its new shape.
+    strided.reshape({4, 16}).zero_();
+    EXPECT_TRUE(is_close(whole(strided), values.select(1, 0) * 2, 0));
+
+    // This gathers, and its result is still transposed in memory.
+    const at::Tensor flipped = strided.transpose(1, 2).flip(2);
+    flipped.flatten().zero_();
+    EXPECT_TRUE(is_close(whole(flipped), values.select(1, 0).transpose(1, 2).flip(2) * 2, 0));
+  };
+  expect_success(launch_world({2}, body));
+}
+
 }  // namespace
 }  // namespace lockstep::testing

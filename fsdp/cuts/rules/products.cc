@@ -1,4 +1,5 @@
 #include <ATen/ops/embedding.h>
+#include <c10/util/accumulate.h>
 #include <algorithm>
 
 #include "lockstep/fsdp/cuts/rules/own_classes.h"
@@ -15,6 +16,16 @@ at::Tensor sum_of_layer(const at::Tensor& terms, const AxisRef& axis, std::optio
   if (!tokens) return summed(terms, axis, /*is_spare=*/true);
   return wrap(summed_part(terms, axis, *tokens, /*is_spare=*/true), axis, tokens,
               terms.size(tokens->dimension));
+}
+
+// matmul reshapes an operand's leading dimensions into one, and backward keeps the result. `values`
+// stand in for the operand.
+at::Tensor as_kept(const at::Tensor& values, const at::Tensor& operand, const at::Tensor& other) {
+  if (operand.dim() < 3 || !is_recorded(other)) return values;
+  const std::int64_t leading = operand.dim() - (other.dim() > 2 ? 2 : 1);
+  c10::DimVector folded(operand.sizes().slice(leading - 1));
+  folded[0] = c10::multiply_integers(operand.sizes().slice(0, leading));
+  return copied_as_whole(values, operand, folded);
 }
 
 // The weight's gradient has a node of its own, which runs while the input's is being summed.
@@ -63,9 +74,14 @@ bool run_product(const CutCall& call) {
   const std::int64_t size = (follows_right ? right : left).size(cut.dimension);
   if (left.dim() == 1 && right.dim() > 2) return false;
 
+  const auto as_right = [&](const at::Tensor& values) {
+    // After a mere matrix, it is folded the other way round.
+    return left.dim() > 2 ? as_kept(values, right, left) : values;
+  };
   if (from_end == (follows_right ? 2 : 1)) {
-    const at::Tensor terms = part_under(left, call.axis, cut.along(left.dim() - 1))
-                                 .matmul(part_under(right, call.axis, cut.along(right.dim() - 2)));
+    const at::Tensor columns = part_under(left, call.axis, cut.along(left.dim() - 1));
+    const at::Tensor rows = part_under(right, call.axis, cut.along(right.dim() - 2));
+    const at::Tensor terms = as_kept(columns, left, right).matmul(as_right(rows));
     const CutTensor* own = CutTensor::of(left);
     call.answer(is_weight
                     ? sum_of_layer(terms, call.axis, own != nullptr ? own->tokens : std::nullopt)
@@ -74,10 +90,15 @@ bool run_product(const CutCall& call) {
   }
   at::Tensor part;
   if (from_end == 1) {
-    part = by_columns(share(left, call.axis), part_of(right), is_weight);
+    TeamAxis::Shared input = share(left, call.axis);
+    // A gathered input is a copy already.
+    if (!a) input.whole = as_kept(input.whole, left, right);
+    part = by_columns(input, as_right(part_of(right)), is_weight);
   } else {
     const at::Tensor rows = call.operand(left, cut, left.dim() - from_end);
-    part = rows.matmul(call.operand(right, cut, from_end == 2 ? -1 : right.dim() - from_end));
+    const at::Tensor columns =
+        call.operand(right, cut, from_end == 2 ? -1 : right.dim() - from_end);
+    part = as_kept(rows, left, right).matmul(as_right(columns));
   }
   call.answer(wrap(part, call.axis, cut.along(part.dim() - from_end), size));
   return true;

@@ -34,6 +34,12 @@ bool run_elementwise_loss(const CutCall& call);
 
 bool run_attention(const CutCall& call);
 
+// `values` stand in for `tensor`, as its part does. They are copied if reshaping the whole tensor
+// to `sizes` takes a copy, even where their own strides need none. Otherwise a write to the
+// reshaped tensor would reach the original.
+at::Tensor copied_as_whole(const at::Tensor& values, const at::Tensor& tensor,
+                           at::IntArrayRef sizes);
+
 // Under sequence parallelism, how to cut a tensor whose leading dimensions have these sizes: along
 // the longest.
 std::optional<Cut> cut_of_tokens(at::IntArrayRef sizes, const TeamAxis& axis);

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/ops/empty_strided.h>
 #include "lockstep/collectives/error.h"
 #include "lockstep/fsdp/cuts/aliases.h"
@@ -58,6 +59,23 @@ void report(const CutCall& call, const Gather& gather) {
   call.axis->note_gathered_for(call.op.schema().name(), call.axis->traffic_bytes - before);
 }
 
+// Teammates may disagree about such a tensor's strides.
+bool has_thin_cut(const at::Tensor& tensor) {
+  const CutTensor* own = CutTensor::of(tensor);
+  return own != nullptr && (own->is_thin() || has_thin_cut(own->part));
+}
+
+// The whole is laid out in memory as the tensor claims to be, since many operators pass their
+// input's layout on to their result.
+at::Tensor gather_in_order(const at::Tensor& tensor, const TeamAxis& axis) {
+  at::Tensor whole = whole_along(tensor, axis);
+  if (whole.is_same(tensor) || tensor.is_contiguous() || has_thin_cut(tensor)) return whole;
+  const std::vector<std::int64_t> strides =
+      at::infer_dense_strides(tensor.sizes(), tensor.strides());
+  if (whole.strides().equals(strides)) return whole;
+  return whole.new_empty_strided(tensor.sizes(), strides).copy_(whole);
+}
+
 void gather_arguments(const CutCall& call) {
   report(call, [&] {
     std::vector<std::pair<at::Tensor, at::Tensor>> gathered;
@@ -66,7 +84,7 @@ void gather_arguments(const CutCall& call) {
         for (const auto& [cut, whole] : gathered) {
           if (cut.is_same(tensor)) return whole;
         }
-        return gathered.emplace_back(tensor, whole_along(tensor, *call.axis)).second;
+        return gathered.emplace_back(tensor, gather_in_order(tensor, *call.axis)).second;
       });
     }
   });

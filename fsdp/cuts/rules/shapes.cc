@@ -1,4 +1,5 @@
 #include <ATen/InferSize.h>
+#include <ATen/TensorUtils.h>
 #include <ATen/WrapDimUtils.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
@@ -37,6 +38,14 @@ std::optional<Cut> reshaped(at::IntArrayRef from, const Cut& cut, at::IntArrayRe
 
 }  // namespace
 
+at::Tensor copied_as_whole(const at::Tensor& values, const at::Tensor& tensor,
+                           at::IntArrayRef sizes) {
+  const bool is_view =
+      tensor.is_contiguous() ||
+      at::detail::computeStride(tensor.sizes(), tensor.strides(), sizes).has_value();
+  return is_view ? values : values.clone(at::MemoryFormat::Contiguous);
+}
+
 std::optional<Cut> cut_of_tokens(at::IntArrayRef sizes, const TeamAxis& axis) {
   if (!axis.scatters_sums || sizes.empty()) return std::nullopt;
   const auto longest = std::max_element(sizes.rbegin(), sizes.rend());
@@ -55,9 +64,11 @@ bool run_reshape(const CutCall& call) {
   }
   const std::optional<Cut> cut = reshaped(input.sizes(), *before, sizes);
   if (!cut) return false;
-  const at::Tensor result = wrap(
-      part_of(input).reshape(cut->part_shape(sizes, call.axis->member(), call.axis->members())),
-      call.axis, cut, sizes[cut->dimension]);
+  at::Tensor part = part_of(input);
+  if (!call.name().starts_with("view")) part = copied_as_whole(part, input, sizes);
+  const at::Tensor result =
+      wrap(part.reshape(cut->part_shape(sizes, call.axis->member(), call.axis->members())),
+           call.axis, cut, sizes[cut->dimension]);
   if (sizes.size() == 2 && sizes[1] == input.size(-1)) {
     const at::IntArrayRef rows = input.sizes().slice(0, input.dim() - 1);
     const std::optional<Cut> tokens =
