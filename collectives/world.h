@@ -50,7 +50,8 @@ class World : public Group {
 /// Kubeflow started, or that RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT describe. With none of
 /// these, returns a world of one that opens no socket. Throws if the world would leave out other
 /// tasks of the same job. If ranks are missing at the time-out, it throws an Error that names them.
-/// Processes of another job, or without its secret, are turned away.
+/// Processes of another job, or without its secret, are turned away. Where Gloo is used,
+/// SIGPIPE gets a handler that does nothing, unless the program has set its own.
 World init(const InitOptions& options = {});
 
 /// Collective. The same, for a program that has its own ranks and store. It reads no launcher's

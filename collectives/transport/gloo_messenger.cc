@@ -1,5 +1,6 @@
 #include "lockstep/collectives/transport/gloo_messenger.h"
 
+#include <csignal>
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 #include <utility>
 #include <vector>
@@ -17,6 +18,14 @@ int tag_for(Stream stream, const at::Tensor& tensor) {
   constexpr std::size_t kPrime = 100'000'007;
   return static_cast<int>((tensor.nbytes() % kPrime * kStreamCount) +
                           static_cast<std::size_t>(stream));
+}
+
+// Gloo's write to a rank that has died raises SIGPIPE, which would end this rank before it could
+// say why. A handler, unlike SIG_IGN, is not passed on to programs that this one starts.
+void survive_broken_pipes() {
+  struct sigaction action = {};
+  sigaction(SIGPIPE, nullptr, &action);
+  if (action.sa_handler == SIG_DFL) std::signal(SIGPIPE, [](int) {});
 }
 
 class GlooMessenger final : public Messenger {
@@ -84,6 +93,7 @@ class GlooMessenger final : public Messenger {
 std::shared_ptr<Messenger> make_gloo_messenger(const c10::intrusive_ptr<c10d::Store>& store,
                                                int rank, int size, const std::string& address,
                                                std::chrono::milliseconds timeout) {
+  survive_broken_pipes();
   auto options = c10d::ProcessGroupGloo::Options::create(timeout);
   options->devices.push_back(c10d::ProcessGroupGloo::createDeviceForHostname(address));
   options->threads = 1;  // They run Gloo's own collectives, which are not used.

@@ -1,6 +1,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -145,6 +146,17 @@ TEST(Init, ARankThatNeverArrivesIsNamed) {
     });
     expect_failure(outcomes[1], {"rank " + std::to_string(absent) + " did not arrive"});
   }
+}
+
+// Gloo raises it when it writes to a rank that has just died.
+TEST(Init, WithGlooSurvivesSigpipeAndKeepsTheProgramsOwnChoice) {
+  expect_success(launch_ranks(kTwoRanks, [](int rank) {
+    std::signal(SIGPIPE, rank == 0 ? SIG_DFL : SIG_IGN);
+    const World world = init(test_options().transport(TransportKind::kGloo));
+    ASSERT_EQ(std::raise(SIGPIPE), 0);
+    world.barrier();
+    EXPECT_EQ(std::signal(SIGPIPE, SIG_IGN) == SIG_IGN, rank == 1);
+  }));
 }
 
 TEST(World, AFailureThatOnlyADestructorLearnsOfIsTheProcesssToo) {
